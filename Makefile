@@ -1,0 +1,31 @@
+PYTHON ?= python3
+VENV ?= .venv
+EXTRA := $(shell nvidia-smi -L >/dev/null 2>&1 && echo cuda)
+
+.PHONY: serve test lint
+
+# Flags go in ARGS: make serve ARGS="--model Qwen/Qwen2.5-VL-3B-Instruct --port 9000"
+serve: $(VENV)/.installed
+	$(VENV)/bin/vlm serve $(ARGS)
+
+test: $(VENV)/.installed-dev
+	$(VENV)/bin/pytest $(ARGS)
+
+lint: $(VENV)/.installed-dev
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy --strict
+	PYTHONPATH=.typing $(VENV)/bin/lint-imports
+
+$(VENV)/bin/pip:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed: pyproject.toml | $(VENV)/bin/pip
+	$(VENV)/bin/pip install -e ".$(if $(EXTRA),[$(EXTRA)])"
+	touch $@
+
+$(VENV)/.installed-dev: pyproject.toml | $(VENV)/bin/pip
+	$(VENV)/bin/pip install -e ".[dev$(if $(EXTRA),$(comma)$(EXTRA))]"
+	touch $@ $(VENV)/.installed
+
+comma := ,

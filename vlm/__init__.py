@@ -1,0 +1,1 @@
+"""A fast, readable server for vision-language models."""

@@ -1,0 +1,1 @@
+"""Triton kernels, FlashInfer and CUDA graphs, for Ampere and later cards."""

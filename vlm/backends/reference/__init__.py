@@ -1,0 +1,1 @@
+"""Every operation in plain torch, on any device."""

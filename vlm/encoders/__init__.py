@@ -1,0 +1,1 @@
+"""Towers: media items in, one feature row for each of their tokens out."""

@@ -1,0 +1,1 @@
+"""The front: validates requests, talks to the worker, and turns tokens into replies."""

@@ -1,0 +1,81 @@
+"""What the front hands to the worker: media items, a prompt, and how to sample."""
+
+from typing import Literal
+
+import numpy as np
+from msgspec import Struct
+
+Modality = Literal["image", "video", "audio"]
+
+
+class MediaItem(Struct, frozen=True, eq=False):
+    """One picture, page, video or recording, as a tower takes it.
+
+    All but `data` follows from a file's header, so a prompt is built and checked before anything
+    is decoded. The `grid[0]` slices (frame groups, tiles) are independent of each other: each has
+    an equal share of `data` and of `tokens`, and a tower may be given any run of them.
+    """
+
+    modality: Modality
+    digest: bytes  # covers the content, and every option that changes the features or their timing
+    size: tuple[int, int]  # the width and height that the tower resizes each frame to
+    grid: tuple[int, int, int]  # slices, then the rows and columns of patches in each
+    tokens: int
+    times: tuple[float, ...] = ()  # of each frame, in seconds from the file's start
+    data: np.ndarray | None = None  # uint8 [frames, height, width, 3], or a float32 waveform
+
+    @property
+    def key(self) -> int:
+        """Stands for the item in cache keys. It is negative, so no token id equals it."""
+        return -1 - (int.from_bytes(self.digest[:8]) >> 1)
+
+
+class Span(Struct, frozen=True):
+    """A run of prompt tokens whose embeddings are rows of one item's features."""
+
+    start: int
+    length: int
+    item: int  # an index into Prompt.items
+    first_row: int
+
+    @property
+    def end(self) -> int:
+        return self.start + self.length
+
+
+class Prompt(Struct, frozen=True, eq=False):
+    token_ids: np.ndarray  # int64 [n]: real ids, with the family's placeholder on spans
+    keys: np.ndarray  # int64 [n]: what the prefix cache compares; the item's key on spans
+    positions: np.ndarray  # int64 [3, n]: time, height and width
+    items: tuple[MediaItem, ...] = ()
+    spans: tuple[Span, ...] = ()  # in prompt order; those of one item follow each other
+
+    def __len__(self) -> int:
+        return len(self.token_ids)
+
+
+class Sampling(Struct, frozen=True):
+    """How to choose tokens and when to stop, with every default resolved."""
+
+    max_tokens: int
+    stop_ids: frozenset[int] = frozenset()
+    temperature: float = 0.0  # 0 is greedy
+    top_p: float = 1.0
+    top_k: int = 0  # 0 is off
+    min_p: float = 0.0
+    seed: int = 0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    logprobs: int | None = None  # how many alternatives to report; None reports nothing
+
+    @property
+    def penalised(self) -> bool:
+        return bool(self.repetition_penalty != 1 or self.presence_penalty or self.frequency_penalty)
+
+
+class Request(Struct, frozen=True, eq=False):
+    id: int
+    prompt: Prompt
+    sampling: Sampling

@@ -1,0 +1,1 @@
+"""The one decoder that every family configures."""

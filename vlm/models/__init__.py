@@ -1,0 +1,1 @@
+"""A short recipe for each family, the registry, and the weight loader."""

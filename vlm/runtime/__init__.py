@@ -1,0 +1,1 @@
+"""The worker process, which alone owns the scheduler and the device."""

@@ -1,0 +1,87 @@
+"""What the scheduler and the runtime say to each other about one step. Plain data, on the host."""
+
+from typing import Literal
+
+import numpy as np
+from msgspec import Struct
+
+from vlm.inputs import MediaItem, Sampling
+
+FinishReason = Literal["stop", "length"]
+
+# No sequence owns this page. Rows that only pad a batch read and write it.
+SCRATCH_PAGE = 0
+
+
+class FeatureRows(Struct, frozen=True):
+    """The part of a span that lies within a chunk."""
+
+    offset: int  # from the chunk's first token
+    length: int
+    digest: bytes
+    first_row: int
+
+
+class History(Struct, frozen=True, eq=False):
+    """The tokens that penalties count, for a sequence that is new to its seat."""
+
+    token_ids: np.ndarray
+    prompt_length: int
+
+
+class Chunk(Struct, frozen=True, eq=False):
+    """The tokens of one sequence that one step computes.
+
+    A decode chunk has one token, the one last sampled at its seat. The host may not know it yet,
+    so `token_ids` is None and `positions` is a single number.
+    """
+
+    id: int
+    seat: int  # the sequence's row in the runtime's tables, for as long as it runs
+    start: int
+    end: int
+    pages: tuple[int, ...]  # exactly those that hold tokens 0 to `end`
+    positions: np.ndarray | int
+    sampling: Sampling | None  # None where the prompt goes on past this chunk
+    token_ids: np.ndarray | None = None
+    features: tuple[FeatureRows, ...] = ()
+    history: History | None = None
+
+
+class StepPlan(Struct, frozen=True, eq=False):
+    """Forget the features in `evict`, make those of `encode`, then compute the chunks."""
+
+    decodes: list[Chunk]
+    prefills: list[Chunk]
+    encode: list[MediaItem]
+    evict: list[bytes]
+
+    @property
+    def chunks(self) -> list[Chunk]:
+        """In the order of the batch's rows."""
+        return self.decodes + self.prefills
+
+
+class Logprobs(Struct, frozen=True):
+    """Of one sampled token and its likeliest rivals, before temperature, bias and penalties."""
+
+    chosen: float
+    top: list[tuple[int, float]]
+
+
+class StepResult(Struct, frozen=True):
+    """By sequence id, for each chunk that sampled."""
+
+    tokens: dict[int, list[int]]
+    logprobs: dict[int, list[Logprobs]] = {}
+
+
+class Progress(Struct, frozen=True, array_like=True):
+    """What a step added to one request. The last has a `finish_reason` or an `error`."""
+
+    id: int
+    tokens: list[int]
+    cached_tokens: int = 0
+    finish_reason: FinishReason | None = None
+    logprobs: list[Logprobs] | None = None
+    error: str | None = None

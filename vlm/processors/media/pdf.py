@@ -1,0 +1,60 @@
+"""PDF pages, drawn as a viewer draws them: with annotations, ink and filled-in forms."""
+
+import math
+import threading
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+
+import pypdfium2 as pdfium  # type: ignore[import-untyped]
+from PIL import Image
+
+from vlm.errors import InvalidInput
+from vlm.processors.media.formats import decoding
+from vlm.processors.media.pages import Pages, select
+from vlm.processors.media.policy import MediaPolicy
+
+_SCALE = 2.0  # pixels a point, so 144 dpi: small print is legible, and a letter page is 1224x1584
+_MOST_PIXELS = 16_000_000  # a poster is drawn at a lower resolution
+
+# PDFium may be entered by one thread at a time, even for different documents. So everything is
+# closed under the lock, and nothing is left for the garbage collector.
+_lock = threading.Lock()
+
+
+def page_sizes(
+    content: bytes, pages: Pages | None, policy: MediaPolicy
+) -> list[tuple[int, tuple[int, int]]]:
+    """The index and size in pixels of each chosen page."""
+    sizes = []
+    with _document(content) as document:
+        for index in select(pages, len(document), policy):
+            width, height = document.get_page_size(index)
+            scale = min(_SCALE, math.sqrt(_MOST_PIXELS / (width * height)))
+            sizes.append((index, (max(1, round(width * scale)), max(1, round(height * scale)))))
+    return sizes
+
+
+def render(content: bytes, index: int, size: tuple[int, int]) -> Image.Image:
+    with _document(content) as document:
+        document.init_forms()
+        if document.formenv:  # the tint that marks fields as editable is not part of the page
+            pdfium.raw.FPDF_RemoveFormFieldHighlight(document.formenv)
+        with closing(document[index]) as page:
+            # PDFium rounds sizes up, so aim a little under.
+            scale = min((size[0] - 0.01) / page.get_width(), (size[1] - 0.01) / page.get_height())
+            with closing(page.render(scale, may_draw_forms=True)) as bitmap:
+                image: Image.Image = bitmap.to_pil().convert("RGB")  # a copy
+    return image if image.size == size else image.resize(size)
+
+
+@contextmanager
+def _document(content: bytes) -> Iterator[pdfium.PdfDocument]:
+    with _lock, decoding("PDF file"):
+        try:
+            document = pdfium.PdfDocument(content)
+        except pdfium.PdfiumError as error:
+            if error.err_code in (pdfium.raw.FPDF_ERR_PASSWORD, pdfium.raw.FPDF_ERR_SECURITY):
+                raise InvalidInput("the PDF is encrypted: save a copy without a password") from None
+            raise
+        with closing(document):
+            yield document

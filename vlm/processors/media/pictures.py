@@ -1,0 +1,197 @@
+"""Pictures and pages. Opening one reads its header; the pixels are decoded when asked for."""
+
+import hashlib
+import importlib
+import io
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from PIL import ExifTags, Image, ImageFile, ImageOps, TiffImagePlugin
+
+from vlm.errors import InvalidInput
+from vlm.processors.media import formats
+from vlm.processors.media.colour import to_srgb
+from vlm.processors.media.pages import Pages, select
+from vlm.processors.media.policy import MediaPolicy
+from vlm.processors.media.sources import Source, read
+
+# Named readers, because Image.open would also try formats that run other programs, such as EPS.
+_READERS = {
+    "JPEG": ("PIL.JpegImagePlugin", "JpegImageFile"),  # of an MPO, it reads the first picture
+    "PNG": ("PIL.PngImagePlugin", "PngImageFile"),
+    "WebP": ("PIL.WebPImagePlugin", "WebPImageFile"),
+    "GIF": ("PIL.GifImagePlugin", "GifImageFile"),
+    "TIFF": ("PIL.TiffImagePlugin", "TiffImageFile"),
+    "BMP": ("PIL.BmpImagePlugin", "BmpImageFile"),
+    "AVIF": ("PIL.AvifImagePlugin", "AvifImageFile"),
+    "HEIC": ("pillow_heif", "HeifImageFile"),
+}
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+_TIFF_DIRECTORIES = 5000  # each must be parsed to find the next
+
+
+@dataclass(frozen=True)
+class Picture:
+    size: tuple[int, int]  # width and height, as displayed
+    digest: bytes  # covers the content and the page
+    decode: Callable[[], Image.Image]  # upright, flattened, 8-bit sRGB; any number of times
+
+
+def load_image(source: Source) -> Image.Image:
+    """The RGB picture that a person sees: upright, laid on white, 8-bit sRGB.
+
+    `source` is a path, a URL, a data URL, bytes, a PIL image or an HWC uint8 array. A document
+    gives its first page, and an animation its first frame. Raises `InvalidInput`.
+    """
+    policy = MediaPolicy()
+    return open_pictures(read(source, policy), policy, pages=1)[0].decode()
+
+
+def open_pictures(
+    content: bytes | Image.Image, policy: MediaPolicy, pages: Pages | None = None
+) -> list[Picture]:
+    """One picture for each of a file's `pages`, which by default are all of them."""
+    if isinstance(content, Image.Image):
+        return [_from_memory(content, policy)] * len(select(pages, 1, policy))
+    kind = formats.sniff(content[: formats.HEAD])
+    if kind not in formats.PICTURES:
+        wanted = f"a picture or document in a known format ({', '.join(formats.PICTURES)})"
+        raise formats.wrong_format(content, wanted)
+    if kind == "PDF":
+        from vlm.processors.media import pdf
+
+        sizes = pdf.page_sizes(content, pages, policy)
+        found = [(page, size, partial(pdf.render, content, page, size)) for page, size in sizes]
+    else:
+        with formats.decoding(f"{kind} file"):
+            sizes = _sizes(open_file(content, kind, policy), pages, policy)
+        found = [
+            (page, size, partial(_decode, content, kind, page, size, policy))
+            for page, size in sizes
+        ]
+    for _, size, _ in found:
+        policy.check_size(size)
+    digest = hashlib.sha256(content).digest()
+    return [
+        Picture(size, hashlib.sha256(digest + page.to_bytes(4)).digest(), decode)
+        for page, size, decode in found
+    ]
+
+
+def open_file(content: bytes, kind: str, policy: MediaPolicy) -> ImageFile.ImageFile:
+    # These readers consult Pillow's own, lower limit, which is one setting for the process.
+    if kind in ("TIFF", "GIF", "WebP") and Image.MAX_IMAGE_PIXELS is not None:
+        Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, policy.max_pixels)
+    module, name = _READERS[kind]
+    reader: type[ImageFile.ImageFile] = getattr(importlib.import_module(module), name)
+    try:
+        image = reader(io.BytesIO(content))
+    except Image.DecompressionBombError:
+        limit = policy.max_pixels / 1e6
+        raise InvalidInput(f"the picture is over the limit of {limit:g} megapixels") from None
+    if kind == "PNG":
+        _complete_png_header(image, content)
+    return image
+
+
+def displayed_size(image: Image.Image) -> tuple[int, int]:
+    return (image.height, image.width) if _orientation(image) >= 5 else image.size
+
+
+def displayed(image: Image.Image) -> Image.Image:
+    """Decodes the current frame. The result is `image` itself where nothing has to change."""
+    turn = _TURNS.get(_orientation(image))
+    image.load()
+    white, negative = 65535, False
+    if isinstance(image, TiffImagePlugin.TiffImageFile) and image.mode.startswith("I;16"):
+        white = 2 ** image.tag_v2[TiffImagePlugin.BITSPERSAMPLE][0] - 1
+        negative = image.tag_v2.get(TiffImagePlugin.PHOTOMETRIC_INTERPRETATION) == 0
+    image = to_srgb(image, white)
+    if negative:
+        image = ImageOps.invert(image)
+    return image if turn is None else image.transpose(turn)
+
+
+def _sizes(
+    image: ImageFile.ImageFile, pages: Pages | None, policy: MediaPolicy
+) -> list[tuple[int, tuple[int, int]]]:
+    """The frame number and displayed size of each chosen page."""
+    found = [(image.tell(), displayed_size(image))]
+    while isinstance(image, TiffImagePlugin.TiffImageFile):
+        try:
+            image.seek(image.tell() + 1)
+        except EOFError:
+            break
+        if not image.tag_v2.get(ExifTags.Base.NewSubfileType, 0) & 0b101:  # a thumbnail or a mask
+            found.append((image.tell(), image.size))
+        if pages is None:
+            policy.check_items(len(found))
+        if image.tell() >= _TIFF_DIRECTORIES:
+            raise InvalidInput(f"the TIFF file has more than {_TIFF_DIRECTORIES} pages")
+    return [found[index] for index in select(pages, len(found), policy)]
+
+
+def _decode(
+    content: bytes, kind: str, frame: int, size: tuple[int, int], policy: MediaPolicy
+) -> Image.Image:
+    with formats.decoding(f"{kind} file"):
+        file = open_file(content, kind, policy)
+        file.seek(frame)
+        image = displayed(file)
+    if image.size != size:
+        raise InvalidInput(f"the {kind} file is damaged: its header gives the wrong size")
+    return _plain(image)
+
+
+def _from_memory(image: Image.Image, policy: MediaPolicy) -> Picture:
+    """Takes a copy now: the caller may draw on the image, or close it, before it is used."""
+    policy.check_size(image.size)
+    with formats.decoding("PIL image, which may have been closed,"):
+        shown = displayed(image)
+        shown = _plain(shown.copy() if shown is image else shown)
+    digest = hashlib.sha256(b"pixels %d %d " % shown.size)
+    digest.update(shown.tobytes())
+    return Picture(shown.size, digest.digest(), lambda: shown)
+
+
+def _plain(image: Image.Image) -> Image.Image:
+    """The same pixels without the file's tags, which would turn and convert them a second time."""
+    plain = Image.Image()._new(image.im)
+    plain.info = {}
+    return plain
+
+
+def _orientation(image: Image.Image) -> int:
+    if image.format == "TIFF":  # Pillow turns these itself
+        return 1
+    try:
+        # PNG's own getexif decodes the whole picture.
+        value = Image.Image.getexif(image).get(ExifTags.Base.Orientation)
+    except Exception:  # a viewer shows a picture whose tags are damaged
+        return 1
+    return value if isinstance(value, int) and value in _TURNS else 1
+
+
+def _complete_png_header(image: ImageFile.ImageFile, content: bytes) -> None:
+    # Some programs write EXIF after the pixels. The checksum tells a chunk from a chance match.
+    at = content.rfind(b"eXIf", max(0, len(content) - (1 << 17)))
+    if at >= 4 and "exif" not in image.info:
+        end = at + 4 + int.from_bytes(content[at - 4 : at])
+        if zlib.crc32(content[at:end]).to_bytes(4) == content[end : end + 4]:
+            image.info["exif"] = content[at + 4 : end]
+    # Pillow scales the pixels to 8 bits, but not the colour that tRNS hides.
+    depth, hidden = content[24], image.info.get("transparency")
+    if hidden is not None and image.mode == "L" and depth < 8:
+        image.info["transparency"] = hidden * 255 // (2**depth - 1)
+    elif hidden is not None and image.mode == "RGB" and depth == 16:
+        image.info["transparency"] = tuple(value >> 8 for value in hidden)

@@ -1,0 +1,38 @@
+"""What a request's media may cost, and where it may come from."""
+
+from msgspec import Struct
+
+from vlm.errors import InvalidInput
+
+
+class MediaPolicy(Struct, frozen=True, kw_only=True):
+    """The default suits a Python caller, who may read any path and reach any host."""
+
+    trusted: bool = True  # if not: only public addresses, data URLs, and the exceptions below
+    allowed_hosts: tuple[str, ...] = ()  # each a name or an address, with or without `:port`
+    allowed_dirs: tuple[str, ...] = ()
+    max_pixels: int = 256_000_000  # of one picture or frame
+    max_body_bytes: int = 256_000_000
+    max_download_bytes: int = 1_000_000_000
+    download_seconds: float = 120.0  # for the whole of one download, redirects included
+    max_items: int = 512  # pictures, pages, videos and recordings in one request
+    max_seconds: float = 4 * 3600.0  # of one video or recording
+    max_json_depth: int = 64
+
+    def check_size(self, size: tuple[int, int]) -> None:
+        width, height = size
+        if width < 1 or height < 1:
+            raise InvalidInput(f"the picture is {width}x{height}, so it has no pixels")
+        if width * height > self.max_pixels:
+            raise InvalidInput(
+                f"the picture is {width}x{height}, over the limit of "
+                f"{self.max_pixels / 1e6:g} megapixels"
+            )
+
+    def check_items(self, count: int) -> None:
+        if count > self.max_items:
+            raise InvalidInput(f"a request may hold at most {self.max_items} media items or pages")
+
+    def check_seconds(self, seconds: float) -> None:
+        if seconds > self.max_seconds:
+            raise InvalidInput(f"it runs for longer than the limit of {self.max_seconds:g} seconds")

@@ -1,0 +1,70 @@
+"""Opens video and sound files with FFmpeg, which may read the given bytes and nothing else."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import av
+from av.container import InputContainer
+from av.stream import Stream
+
+from vlm.errors import InvalidInput
+from vlm.processors.media import formats
+from vlm.processors.media.blob import Blob
+from vlm.processors.media.policy import MediaPolicy
+
+# Playlists and scripts (HLS, DASH, concat) name other files, and are left out.
+_DEMUXERS = (
+    "mov,matroska,avi,mpegts,mpeg,flv,asf,ogg,mxf,ivf,yuv4mpegpipe,h264,hevc,"
+    "wav,w64,mp3,flac,aac,ac3,aiff,caf,au,amr"
+)
+_WANTED = {
+    "video": "a video in a known format (such as MP4, MOV, WebM, MKV, AVI or GIF)",
+    "recording": "a recording in a known format (such as WAV, MP3, FLAC, OGG, M4A or WebM)",
+}
+
+
+@contextmanager
+def open_container(blob: Blob, what: str, policy: MediaPolicy) -> Iterator[InputContainer]:
+    options = {
+        "format_whitelist": _DEMUXERS,
+        "protocol_whitelist": "none",
+        "max_pixels": str(min(policy.max_pixels, 2**31 - 1)),
+        "skip_frame": "all",  # while it looks for the streams' parameters; decoding is slow
+    }
+    with formats.decoding(what):
+        try:
+            container = av.open(blob.open(), "r", options=options, metadata_errors="replace")
+        except av.FFmpegError:
+            if formats.sniff(blob.head) in formats.CONTAINERS:
+                raise
+            raise formats.wrong_format(blob.head, _WANTED[what]) from None
+        with container:
+            yield container
+
+
+def check_decoder(stream: Stream) -> None:
+    if stream.codec_context is None:
+        raise InvalidInput(f"the {stream.type} is in a codec that cannot be decoded")
+
+
+def packets(container: InputContainer, stream: Stream) -> Iterator["av.Packet[Any]"]:
+    """As far as they can be read: a recording that was interrupted still plays to that point."""
+    with suppress(av.InvalidDataError, av.EOFError):
+        yield from (packet for packet in container.demux(stream) if packet.size)
+
+
+def origin(container: InputContainer) -> float:
+    """The timestamp, in seconds, at which a player's clock reads zero."""
+    return (container.start_time or 0) / av.time_base
+
+
+def check_length(blob: Blob, container: InputContainer, what: str, policy: MediaPolicy) -> None:
+    """Refuses a long file without reading it all. Headers can be wrong, so this looks there."""
+    if (container.duration or 0) / av.time_base <= policy.max_seconds:
+        return
+    with open_container(blob, what, policy) as again, suppress(av.FFmpegError):
+        again.seek(int((origin(again) + policy.max_seconds) * av.time_base))
+        for packet in again.demux():
+            if packet.pts is not None and packet.time_base:
+                policy.check_seconds(float(packet.pts * packet.time_base) - origin(again))

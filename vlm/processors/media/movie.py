@@ -1,0 +1,221 @@
+"""Video files. Packets give every frame's time; only the frames asked for become pictures."""
+
+import itertools
+import os
+import struct
+from array import array
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import av
+import numpy as np
+from av.container import InputContainer
+from av.stream import Disposition
+from av.video.reformatter import VideoReformatter
+from PIL import Image
+
+from vlm.errors import InvalidInput
+from vlm.processors.media import container as containers
+from vlm.processors.media.blob import Blob
+from vlm.processors.media.colour import to_srgb
+from vlm.processors.media.policy import MediaPolicy
+
+_CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+_DECODERS = min(_CORES, 16)  # each holds a dozen full frames
+_pool = ThreadPoolExecutor(_DECODERS, "vlm-video")
+
+_MOST_FRAMES = 4_000_000  # four hours at 240 frames a second
+_HDR = (16, 18)  # the transfer curves PQ and HLG, as H.273 numbers them
+_BT709 = 1
+
+# By the signs of the display matrix's a, b, c and d.
+_TURNS: dict[tuple[int, ...], Image.Transpose] = {
+    (-1, 0, 0, 1): Image.Transpose.FLIP_LEFT_RIGHT,
+    (-1, 0, 0, -1): Image.Transpose.ROTATE_180,
+    (1, 0, 0, -1): Image.Transpose.FLIP_TOP_BOTTOM,
+    (0, 1, 1, 0): Image.Transpose.TRANSPOSE,
+    (0, 1, -1, 0): Image.Transpose.ROTATE_270,
+    (0, -1, -1, 0): Image.Transpose.TRANSVERSE,
+    (0, -1, 1, 0): Image.Transpose.ROTATE_90,
+}
+
+
+class Movie:
+    """A frame is known by its stamp. That is its timestamp, or, in a file whose packets do not
+    say when they are shown, its count from the start; such a file cannot be entered midway."""
+
+    def __init__(self, blob: Blob, policy: MediaPolicy) -> None:
+        self._blob, self._policy = blob, policy
+        with self._open(threads=1) as (container, stream):
+            if stream.width and stream.height:
+                policy.check_size((stream.width, stream.height))
+            containers.check_length(blob, container, "video", policy)
+            first = self._index(container, stream)
+            # Rotation is known only to a decoded frame.
+            signs = _matrix_signs(first)
+            aspect = stream.sample_aspect_ratio or 1
+        width, height = max(1, round(first.width * aspect)), first.height
+        self.size = (height, width) if signs[1] else (width, height)
+        self._turn = _TURNS.get(signs)
+        policy.check_size(self.size)
+
+    def extract(self, frames: Sequence[int], keep: Callable[[int, Image.Image], None]) -> None:
+        """Decodes from the keyframe before each of `frames`, with several decoders at once."""
+        stamps = self._stamps[list(frames)].tolist()
+        keys = np.searchsorted(self._key_stamps, stamps, "right") - 1
+        groups = [
+            (key, {stamps[place]: place for place in places})
+            for key, places in itertools.groupby(range(len(frames)), keys.tolist().__getitem__)
+        ]
+        decoders = min(len(groups), _DECODERS)
+
+        def work(share: int) -> None:
+            converter = VideoReformatter()
+            with self._open(min(_CORES // decoders, 8)) as (container, stream):
+                for key, wanted in groups[share::decoders]:
+                    for place, frame in self._pick(container, stream, key, wanted):
+                        image = _to_image(frame, converter)
+                        keep(place, image if self._turn is None else image.transpose(self._turn))
+
+        for future in wait([_pool.submit(work, share) for share in range(decoders)]).done:
+            future.result()
+
+    @contextmanager
+    def _open(self, threads: int) -> Iterator[tuple[InputContainer, av.VideoStream]]:
+        with containers.open_container(self._blob, "video", self._policy) as container:
+            cover_art = Disposition.attached_pic
+            streams = [one for one in container.streams.video if not one.disposition & cover_art]
+            if not streams:
+                sound = " It has sound: send it as audio." if container.streams.audio else ""
+                raise InvalidInput(f"the file has no video track.{sound}".rstrip("."))
+            stream = max(streams, key=lambda one: bool(one.disposition & Disposition.default))
+            containers.check_decoder(stream)
+            stream.codec_context.options = {"max_pixels": str(self._policy.max_pixels)}
+            stream.codec_context.thread_type = "AUTO"
+            stream.codec_context.thread_count = threads
+            yield container, stream
+
+    def _index(self, container: InputContainer, stream: av.VideoStream) -> av.VideoFrame:
+        """Reads every packet's times, and returns the first frame."""
+        tick, origin = float(stream.time_base or 0), containers.origin(container)
+        period = 1 / float(stream.guessed_rate or 25)
+        shown, keys = array("q"), array("q")  # keys holds pairs: when shown, and when decoded
+        first, count, latest, last_length = None, 0, -(2**63), 0.0
+        for packet in containers.packets(container, stream):
+            if first is None:
+                first = next(iter(_decode(stream, packet)), None)
+            count += not packet.is_discard
+            if count > _MOST_FRAMES:
+                raise InvalidInput(f"the video has more than {_MOST_FRAMES:,} frames")
+            if (stamp := packet.pts) is None:
+                continue
+            if packet.is_keyframe:
+                keys.extend((stamp, stamp if packet.dts is None else packet.dts))
+            if not packet.is_discard:  # trimmed away, and kept only for later frames to refer to
+                shown.append(stamp)
+                if stamp > latest:
+                    latest, last_length = stamp, (packet.duration or 0) * tick
+                    self._policy.check_seconds(stamp * tick - origin)
+        if (first := first or next(iter(_decode(stream, None)), None)) is None:
+            raise InvalidInput("the video is damaged or cut short: no frame can be decoded")
+
+        self._key_stamps, self._key_entries = np.array(keys).reshape(-1, 2).T
+        stamps = np.unique(shown)
+        restarts = bool((np.diff(self._key_stamps) <= 0).any())  # files joined end to end
+        # AVI stores the order of decoding, which B-frames make different from that of showing.
+        reordered = container.format.name in ("avi", "asf") and stream.codec_context.has_b_frames
+        self._counted = len(shown) < count or first.pts is None or restarts or reordered
+        if self._counted:
+            regular = len(stamps) < count or restarts
+            self.times = np.arange(count) * period if regular else (stamps - stamps[0]) * tick
+            self._stamps, self._key_stamps = np.arange(count), np.empty(0)
+        else:
+            self._stamps = stamps[stamps >= first.pts]  # a cut may leave frames with no keyframe
+            self.times = self._stamps * tick - min(origin, self._stamps[0] * tick)
+        self.end = float(self.times[-1]) + (last_length if last_length > 0 else period)
+        self._policy.check_seconds(self.times[-1])
+        return first
+
+    def _pick(
+        self, container: InputContainer, stream: av.VideoStream, key: int, wanted: dict[int, int]
+    ) -> Iterator[tuple[int, av.VideoFrame]]:
+        """The place and frame for each wanted stamp. A lost frame is replaced by a neighbour."""
+        pending, frame = list(reversed(wanted)), None
+        for count, frame in enumerate(self._frames(container, stream, key, set(wanted))):
+            stamp = count if self._counted else frame.pts
+            while pending and stamp is not None and pending[-1] <= stamp:
+                yield wanted[pending.pop()], frame
+            if not pending:
+                return
+        if frame is None:
+            seconds = self.times[np.searchsorted(self._stamps, pending[-1])]
+            raise InvalidInput(f"the video is damaged at {seconds:.1f} seconds")
+        yield from ((wanted[stamp], frame) for stamp in pending)
+
+    def _frames(
+        self, container: InputContainer, stream: av.VideoStream, key: int, unread: set[int]
+    ) -> Iterator[av.VideoFrame]:
+        for packet in self._packets_from(container, stream, key):
+            if not self._counted:
+                # A frame that is not wanted, and that no other refers to, need not be decoded.
+                stream.codec_context.skip_frame = "DEFAULT" if packet.pts in unread else "NONREF"
+                unread.discard(packet.pts)
+            yield from _decode(stream, packet)
+            if not unread:
+                break
+        yield from _decode(stream, None)
+
+    def _packets_from(
+        self, container: InputContainer, stream: av.VideoStream, key: int
+    ) -> Iterator["av.Packet[Any]"]:
+        """Packets from a keyframe on. Groups rise, so only a new container is given `key` < 1."""
+        if key < 1:
+            yield from containers.packets(container, stream)
+            return
+        stamp = self._key_stamps[key]
+        # Formats differ in the clock they seek by, and some land late: so try ever earlier.
+        for entry in (stamp, *self._key_entries[[key, key - 1, 0]]):
+            with suppress(av.FFmpegError):
+                container.seek(int(entry), stream=stream)
+            packets = containers.packets(container, stream)
+            for packet in packets:
+                if packet.is_keyframe and packet.pts is not None and packet.pts >= stamp:
+                    if packet.pts > stamp:
+                        break
+                    yield packet
+                    yield from packets
+                    return
+
+
+def _decode(stream: av.VideoStream, packet: "av.Packet[Any] | None") -> list[av.VideoFrame]:
+    """Skips a damaged packet, as a player does. None drains the decoder."""
+    try:
+        return stream.codec_context.decode(packet)
+    except av.FFmpegError:
+        return []
+
+
+def _matrix_signs(frame: av.VideoFrame) -> tuple[int, ...]:
+    if (matrix := frame.side_data.get("DISPLAYMATRIX")) is None:
+        return (1, 0, 0, 1)
+    a, b, _, c, d = np.array(struct.unpack_from("5i", bytes(matrix)), float)
+    return tuple(np.sign((0, b, c, 0) if abs(b) > abs(a) else (a, 0, 0, d)).astype(int).tolist())
+
+
+def _to_image(frame: av.VideoFrame, converter: VideoReformatter) -> Image.Image:
+    alpha = any(component.is_alpha for component in frame.format.components)
+    curve = _BT709 if frame.color_trc in _HDR else None  # unmapped, HDR looks washed out
+    plane = converter.reformat(
+        frame,
+        format="rgba" if alpha else "rgb0",
+        src_color_range=frame.color_range,
+        dst_color_trc=curve,
+        dst_color_primaries=curve,
+        threads=1,
+    ).planes[0]
+    mode = "RGBA" if alpha else "RGBX"  # Pillow's own layouts, which it takes without a copy
+    pixels, size = np.frombuffer(plane, np.uint8), (frame.width, frame.height)
+    image = Image.frombuffer(mode, size, pixels, "raw", mode, plane.line_size, 1)
+    return to_srgb(image) if alpha else image

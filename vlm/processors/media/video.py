@@ -1,0 +1,135 @@
+"""Moving pictures of any origin, and the choice of frames from them."""
+
+import bisect
+import hashlib
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from PIL import Image, ImageSequence
+
+from vlm.errors import InvalidInput
+from vlm.processors.media import formats, pictures
+from vlm.processors.media.blob import Blob
+from vlm.processors.media.policy import MediaPolicy
+
+# Takes a frame's place in the result, and the frame as displayed. Called from several threads.
+Keep = Callable[[int, Image.Image], None]
+
+_NEAR = 0.05  # seconds: a frame this soon after a sampling time stands for it
+_ANIMATION_FRAMES = 20_000  # an animation has no index, so all of its frames are decoded
+
+
+@dataclass(frozen=True, eq=False)
+class Video:
+    size: tuple[int, int]  # width and height, as displayed
+    digest: bytes
+    times: np.ndarray  # float64, rising: when each frame appears, in seconds from the file's start
+    end: float  # when the last frame ends
+    extract: Callable[[Sequence[int], Keep], None]
+
+    def decode(
+        self, frames: Sequence[int], size: tuple[int, int], resample: Image.Resampling
+    ) -> np.ndarray:
+        """uint8 [frames, height, width, 3]. `frames` index `times`; they may repeat, never fall.
+
+        Each frame is resized as it appears, so memory follows the result and not the file.
+        """
+        result = np.empty((len(frames), size[1], size[0], 3), np.uint8)
+        distinct = sorted(set(frames))
+
+        def keep(place: int, image: Image.Image) -> None:
+            frame = distinct[place]
+            rows = slice(bisect.bisect_left(frames, frame), bisect.bisect_right(frames, frame))
+            result[rows] = np.asarray(image.resize(size, resample))[..., :3]
+
+        self.extract(distinct, keep)
+        return result
+
+    def window(self, start: float | None, end: float | None) -> tuple[float, float]:
+        """The part of `start` to `end` that has frames."""
+        first, last = (
+            max(start or 0, self.times[0]),
+            self.end if end is None else min(end, self.end),
+        )
+        if first >= last:
+            raise InvalidInput(
+                f"no frame lies between start and end: the video runs from {self.times[0]:g} "
+                f"to {self.end:g} seconds"
+            )
+        return float(first), last
+
+    def sample(self, window: tuple[float, float], fps: float, least: int, most: int) -> list[int]:
+        """Frames `1 / fps` apart, or spread evenly if that gives under `least` or over `most`.
+
+        No frame is taken twice, so a slow or stalled video gives fewer.
+        """
+        start, end = window
+        count, step = round(min((end - start) * fps, 1e9)), 1 / fps
+        if not least <= count <= most:
+            count = min(max(count, least), most)
+            step = (end - start) / count
+        targets = start + step * np.arange(count)
+        following = np.searchsorted(self.times, targets - 1e-6)
+        starts = np.append(self.times, np.inf)[following]
+        # The next frame if it is about to appear, and otherwise the one on display.
+        near = (starts - targets <= min(_NEAR, step) - 1e-6) & (starts < end) | (following == 0)
+        frames: list[int] = np.unique(np.where(near, following, following - 1)).tolist()
+        return frames
+
+
+def open_video(content: Blob | Image.Image, policy: MediaPolicy) -> Video:
+    """A video file or an animation. A still picture is a video of one frame."""
+    if isinstance(content, Image.Image):
+        return from_frames(pictures.open_pictures(content, policy), fps=1)
+    kind = formats.sniff(content.head)
+    if kind in ("GIF", "WebP", "PNG", "AVIF"):
+        return _open_animation(content.read(), kind, policy)
+    if kind in ("JPEG", "BMP", "HEIC"):
+        return from_frames(pictures.open_pictures(content.read(), policy), fps=1)
+    from vlm.processors.media.movie import Movie
+
+    movie = Movie(content, policy)
+    return Video(movie.size, content.digest(), movie.times, movie.end, movie.extract)
+
+
+def from_frames(frames: Sequence[pictures.Picture], fps: float) -> Video:
+    """Pictures shown `1 / fps` apart, at the size of the first."""
+
+    def extract(chosen: Sequence[int], keep: Keep) -> None:
+        for place, index in enumerate(chosen):
+            keep(place, frames[index].decode())
+
+    digest = hashlib.sha256(b"frames " + b"".join(frame.digest for frame in frames)).digest()
+    return Video(frames[0].size, digest, np.arange(len(frames)) / fps, len(frames) / fps, extract)
+
+
+def _open_animation(content: bytes, kind: str, policy: MediaPolicy) -> Video:
+    def frames() -> Iterator[Image.Image]:
+        file = pictures.open_file(content, kind, policy)
+        policy.check_size(file.size)
+        # An APNG may begin with a still, for viewers that do not animate.
+        skip = int(bool(file.info.get("default_image")))
+        return itertools.islice(ImageSequence.Iterator(file), skip, None)
+
+    def extract(chosen: Sequence[int], keep: Keep) -> None:
+        places = {index: place for place, index in enumerate(chosen)}
+        with formats.decoding(f"{kind} file"):
+            for index, frame in zip(range(chosen[-1] + 1), frames(), strict=False):
+                if index in places:
+                    keep(places[index], pictures.displayed(frame))
+
+    starts = [0.0]
+    with formats.decoding(f"{kind} file"):
+        for frame in frames():
+            policy.check_size(size := pictures.displayed_size(frame))
+            count = len(starts)
+            if count > _ANIMATION_FRAMES or count * size[0] * size[1] > 8 * policy.max_pixels:
+                raise InvalidInput("the animation has too many frames; send it as a video file")
+            frame.load()  # only now does a WebP frame know its duration
+            milliseconds = frame.info.get("duration") or 0
+            starts.append(starts[-1] + (milliseconds if milliseconds > 10 else 100))  # as browsers
+            policy.check_seconds(starts[-1] / 1000)
+        times = np.array(starts) / 1000
+        return Video(size, hashlib.sha256(content).digest(), times[:-1], times[-1].item(), extract)

@@ -50,7 +50,7 @@ def check_decoder(stream: Stream) -> None:
 
 def packets(container: InputContainer, stream: Stream) -> Iterator["av.Packet[Any]"]:
     """As far as they can be read: a recording that was interrupted still plays to that point."""
-    with suppress(av.InvalidDataError, av.EOFError):
+    with suppress(av.FFmpegError):
         yield from (packet for packet in container.demux(stream) if packet.size)
 
 

@@ -54,7 +54,7 @@ def decoding(what: str) -> Iterator[None]:
     """Blames the file for what a decoder raises: on damaged input that is any exception at all."""
     try:
         yield
-    except (VLMError, ImportError, MemoryError):
+    except (VLMError, ImportError):
         raise
     except Exception as error:
         raise InvalidInput(f"the {what} is damaged or cut short") from error

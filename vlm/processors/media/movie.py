@@ -73,11 +73,20 @@ class Movie:
 
         def work(share: int) -> None:
             converter = VideoReformatter()
-            with self._open(min(_CORES // decoders, 8)) as (container, stream):
+
+            def finish(place: int, frame: av.VideoFrame) -> None:
+                image = _to_image(frame, converter)
+                keep(place, image if self._turn is None else image.transpose(self._turn))
+
+            # Converting and resizing cost as much as decoding, so they run one frame behind it.
+            threads = min(_CORES // decoders, 8)
+            with self._open(threads) as (container, stream), ThreadPoolExecutor(1) as finisher:
+                behind = finisher.submit(lambda: None)
                 for key, wanted in groups[share::decoders]:
                     for place, frame in self._pick(container, stream, key, wanted):
-                        image = _to_image(frame, converter)
-                        keep(place, image if self._turn is None else image.transpose(self._turn))
+                        behind.result()
+                        behind = finisher.submit(finish, place, frame)
+                behind.result()
 
         for future in wait([_pool.submit(work, share) for share in range(decoders)]).done:
             future.result()
@@ -216,6 +225,7 @@ def _to_image(frame: av.VideoFrame, converter: VideoReformatter) -> Image.Image:
         threads=1,
     ).planes[0]
     mode = "RGBA" if alpha else "RGBX"  # Pillow's own layouts, which it takes without a copy
-    pixels, size = np.frombuffer(plane, np.uint8), (frame.width, frame.height)
+    pixels: Any = plane
+    size = (frame.width, frame.height)
     image = Image.frombuffer(mode, size, pixels, "raw", mode, plane.line_size, 1)
     return to_srgb(image) if alpha else image

@@ -85,7 +85,9 @@ def _resample(frames: Iterator[av.AudioFrame]) -> Iterator[np.ndarray]:
     runs = itertools.groupby(
         frames, lambda one: (one.sample_rate, one.layout.name, one.format.name)
     )
-    for _, run in runs:
+    for (rate, _, _), run in runs:
+        if not 1000 <= rate <= 768_000:  # only damage gives these, and they take minutes to convert
+            raise InvalidInput(f"the recording is damaged: it claims {rate} samples a second")
         # The channels are averaged here: FFmpeg's own mix is louder, and refuses odd layouts.
         resampler = av.AudioResampler("flt", rate=RATE, frame_size=RATE)
         for frame in itertools.chain(run, [None]):

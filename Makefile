@@ -15,7 +15,7 @@ lint: $(VENV)/.installed-dev
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy --strict
-	PYTHONPATH=.typing $(VENV)/bin/lint-imports
+	PYTHONPATH=.typing $(VENV)/bin/lint-imports --no-cache --no-logo
 
 $(VENV)/bin/pip:
 	$(PYTHON) -m venv $(VENV)

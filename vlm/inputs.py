@@ -1,5 +1,6 @@
 """What the front hands to the worker: media items, a prompt, and how to sample."""
 
+from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
@@ -79,3 +80,15 @@ class Request(Struct, frozen=True, eq=False):
     id: int
     prompt: Prompt
     sampling: Sampling
+
+
+@dataclass(frozen=True)
+class SeenMedia:
+    """What the model was given for one picture, page, video or recording."""
+
+    kind: str
+    tokens: int
+    size: tuple[int, int] | None = None  # width and height, as displayed
+    seen_size: tuple[int, int] | None = None
+    frame_times: tuple[float, ...] | None = None  # seconds from the file's start
+    transcript: str | None = None

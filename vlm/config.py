@@ -1,0 +1,69 @@
+"""The engine's settings: the flags of every command that loads a model, and `VLM`'s keywords."""
+
+import os
+import re
+from typing import Annotated, Any, Literal, TypedDict
+
+from msgspec import Meta, Struct
+
+from vlm.errors import InvalidInput, LoadError
+from vlm.validate import validate
+
+DType = Literal["auto", "bfloat16", "float16", "float32"]
+
+
+class EngineOptions(TypedDict, total=False):
+    revision: str | None
+    served_model_name: str | None
+    device: str
+    dtype: DType
+    max_model_len: Annotated[int, Meta(ge=2, le=2**31)] | None
+    max_running: Annotated[int, Meta(ge=1, le=4096)] | None
+    max_memory: str | int | None
+    random_weights: bool
+
+
+class Tuning(Struct, frozen=True):
+    """Sizes that the worker chooses for its device where they are None. Tests make them tiny."""
+
+    page_size: int = 16
+    step_tokens: int | None = None
+    kv_tokens: int | None = None
+    feature_tokens: int | None = None
+
+
+class EngineConfig(Struct, frozen=True):
+    model: str | None = None
+    revision: str | None = None
+    served_model_name: str | None = None
+    device: str = "auto"
+    dtype: DType = "auto"
+    max_model_len: int | None = None
+    max_running: int | None = None
+    max_memory: int | None = None  # bytes
+    random_weights: bool = False
+    tuning: Tuning = Tuning()
+
+
+def engine_config(model: str | os.PathLike[str] | None, options: EngineOptions) -> EngineConfig:
+    """Checks what a user gave."""
+    try:
+        fields: dict[str, Any] = dict(validate(options, EngineOptions))
+    except InvalidInput as error:
+        raise LoadError(str(error)) from None
+    if "max_memory" in fields:
+        fields["max_memory"] = parse_bytes(fields["max_memory"])
+    return EngineConfig(None if model is None else os.fspath(model), **fields)
+
+
+def parse_bytes(size: str | int) -> int:
+    """GB is 10**9 bytes and GiB is 2**30; a bare number is bytes."""
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([kmgt])(i?))?b?", str(size).strip().lower())
+    if not match or not float(match[1]):
+        raise LoadError(f"{size!r} is not a size; write it as 24GB, 22.5GiB or 512MB")
+    power = " kmgt".index(match[2] or " ")
+    return int(float(match[1]) * (1024 if match[3] else 1000) ** power)
+
+
+def format_bytes(size: float) -> str:
+    return f"{size / 1e9:.1f} GB" if abs(size) >= 1e9 else f"{size / 1e6:.0f} MB"

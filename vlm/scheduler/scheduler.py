@@ -1,0 +1,209 @@
+"""Continuous batching: one token budget for prefill and decode, first come first served.
+
+A step may be planned while the one before it is still in flight. What keeps that safe:
+
+1. Steps run on the device, and are committed, in the order that they were planned.
+2. A sequence keeps its seat, pages and pins until none of its steps is in flight.
+3. Only committed pages enter the radix tree, and an item is unpinned only once committed past.
+4. Preemption waits until no step is in flight, so it never loses a sampled token.
+"""
+
+from collections import deque
+from dataclasses import dataclass
+
+from vlm.inputs import Request
+from vlm.scheduler.encoder_cache import EncoderCache
+from vlm.scheduler.radix import PagePool
+from vlm.scheduler.sequence import Sequence
+from vlm.step import FinishReason, Progress, StepPlan, StepResult
+
+
+@dataclass(frozen=True)
+class Budgets:
+    seats: int
+    pages: int
+    page_size: int
+    step_tokens: int
+    encode_tokens: int  # new features in one step, though its first item may be of any size
+    feature_tokens: int  # all features held
+
+
+class Scheduler:
+    """Takes only requests that fit an empty pool, with items that fit an empty encoder cache."""
+
+    def __init__(self, budgets: Budgets) -> None:
+        self.budgets = budgets
+        self.pool = PagePool(budgets.pages)
+        self.features = EncoderCache(budgets.feature_tokens)
+        self.waiting: deque[Sequence] = deque()
+        self.running: dict[int, Sequence] = {}  # oldest first
+        self.preemptions = 0
+        self._seats = list(reversed(range(budgets.seats)))
+        self._steps_in_flight = 0
+
+    def add(self, request: Request) -> None:
+        self.waiting.append(Sequence(request))
+
+    def abort(self, request_id: int) -> None:
+        """The request may have finished already."""
+        if sequence := self.running.get(request_id):
+            sequence.finished = True
+            if not sequence.steps_in_flight:
+                self._release(sequence)
+        else:
+            self.waiting = deque(each for each in self.waiting if each.id != request_id)
+
+    def plan(self) -> StepPlan | None:
+        """None where nothing can be done until a step is committed or a request is added."""
+        decoding = self._make_room()
+        if decoding is None:
+            return None
+        plan = StepPlan([sequence.decode_chunk() for sequence in decoding], [], [], [])
+        budget = self.budgets.step_tokens - len(decoding)
+        stalled = False
+        for sequence in [s for s in self.running.values() if not (s.decoding or s.finished)]:
+            budget -= self._prefill(sequence, budget, plan)
+            stalled |= not sequence.decoding
+        # Later arrivals do not overtake a prompt that waits for the encoder.
+        while budget > 0 and not stalled and (admitted := self._admit()):
+            budget -= self._prefill(admitted, budget, plan)
+            stalled = not admitted.decoding
+        if not plan.decodes and not plan.prefills:
+            return None
+        self._steps_in_flight += 1
+        return plan
+
+    def commit(self, plan: StepPlan, result: StepResult) -> list[Progress]:
+        self._steps_in_flight -= 1
+        progress = []
+        for chunk in plan.chunks:
+            sequence = self.running[chunk.id]
+            sequence.steps_in_flight -= 1
+            if not sequence.finished:
+                sequence.committed = chunk.end
+                if chunk.sampling is not None:
+                    progress.append(self._extend(sequence, result))
+                self._share(sequence)
+            if sequence.finished and not sequence.steps_in_flight:
+                self._release(sequence)
+        return progress
+
+    def fail(self, plan: StepPlan, error: str) -> list[Progress]:
+        """Ends the requests of a step that did not run. It must be the only one in flight."""
+        self._steps_in_flight -= 1
+        sequences = [self.running[chunk.id] for chunk in plan.chunks]
+        for sequence in sequences:
+            self._release(sequence)
+        for item in plan.encode:
+            self.features.forget(item.digest)
+        return [Progress(each.id, [], error=error) for each in sequences if not each.finished]
+
+    def _make_room(self) -> list[Sequence] | None:
+        """Gives each decoding sequence a slot for its next token, and returns them."""
+        size = self.budgets.page_size
+        while True:
+            decoding = [s for s in self.running.values() if s.decoding and s.wants_token]
+            growing = [s for s in decoding if s.scheduled == len(s.pages) * size]
+            if len(growing) <= self.pool.available:
+                break
+            if self._steps_in_flight:
+                return None
+            newest = next(reversed(self.running.values()))
+            self._release(newest)
+            self.waiting.appendleft(newest)
+            self.preemptions += 1
+        for sequence in growing:
+            sequence.pages += self.pool.take(1)
+        return decoding
+
+    def _admit(self) -> Sequence | None:
+        """Starts the first waiting sequence, if all its known tokens can be given pages."""
+        if not self.waiting or not self._seats:
+            return None
+        sequence, size = self.waiting[0], self.budgets.page_size
+        # The last token is always computed, for its logits.
+        path = self.pool.match(sequence.edge(i, size) for i in range((sequence.length - 1) // size))
+        fresh = -(-sequence.length // size) - len(path)
+        revived = sum(not node.pins for node in path)
+        # A spare page for each running sequence keeps a newcomer from being preempted at once.
+        if fresh + revived + len(self.running) > self.pool.available:
+            return None
+        self.pool.pin(path)
+        sequence.path = path
+        sequence.pages = [node.page for node in path] + self.pool.take(fresh)
+        sequence.scheduled = sequence.committed = len(path) * size
+        if sequence.cached_tokens is None:
+            sequence.cached_tokens = sequence.committed
+        sequence.seat = self._seats.pop()
+        self.running[sequence.id] = self.waiting.popleft()
+        return sequence
+
+    def _prefill(self, sequence: Sequence, budget: int, plan: StepPlan) -> int:
+        """Adds as long a chunk as the budget and the encoder allow. Returns its length."""
+        start = sequence.scheduled
+        end = min(sequence.length, start + budget)
+        for span in sequence.prompt.spans:
+            first = max(span.start, start)
+            if first >= end:
+                break
+            if span.end > start and not self._pin(sequence, span.item, plan):
+                end = first
+        if end <= start:
+            return 0
+        plan.prefills.append(sequence.prefill_chunk(end, self.budgets.page_size))
+        return end - start
+
+    def _pin(self, sequence: Sequence, index: int, plan: StepPlan) -> bool:
+        """Makes sure that an item's features are there for this step."""
+        if index in sequence.pins:
+            return True
+        item = sequence.prompt.items[index]
+        if item not in self.features:
+            planned = sum(each.tokens for each in plan.encode)
+            if planned and planned + item.tokens > self.budgets.encode_tokens:
+                return False
+            if item.tokens > self.features.available:
+                return False
+            plan.encode.append(item)
+        plan.evict.extend(self.features.pin(item))
+        sequence.pins.add(index)
+        return True
+
+    def _extend(self, sequence: Sequence, result: StepResult) -> Progress:
+        sequence.pending -= 1
+        reason: FinishReason | None = None
+        tokens = []
+        for token in result.tokens[sequence.id]:
+            tokens.append(token)
+            if token in sequence.sampling.stop_ids:
+                reason = "stop"
+            elif len(sequence.output) + len(tokens) == sequence.sampling.max_tokens:
+                reason = "length"
+            if reason:
+                sequence.finished = True
+                break
+        sequence.output += tokens
+        sequence.length += len(tokens)
+        logprobs = result.logprobs.get(sequence.id)
+        cached = sequence.cached_tokens or 0
+        return Progress(sequence.id, tokens, cached, reason, logprobs and logprobs[: len(tokens)])
+
+    def _share(self, sequence: Sequence) -> None:
+        """Lets others use the pages that it has filled, and the room of the items it is past."""
+        size, path, pages = self.budgets.page_size, sequence.path, sequence.pages
+        for i in range(len(path), sequence.committed // size):
+            pages[i] = self.pool.share(path, sequence.edge(i, size), pages[i])
+        if sequence.pins:
+            self._unpin(sequence, sequence.spent_pins())
+
+    def _unpin(self, sequence: Sequence, indices: list[int]) -> None:
+        for index in indices:
+            sequence.pins.remove(index)
+            self.features.unpin(sequence.prompt.items[index])
+
+    def _release(self, sequence: Sequence) -> None:
+        del self.running[sequence.id]
+        self._unpin(sequence, list(sequence.pins))
+        self.pool.release(sequence.path, sequence.pages[len(sequence.path) :])
+        self._seats.append(sequence.seat)
+        sequence.path, sequence.pages, sequence.decoding = [], [], False

@@ -1,0 +1,132 @@
+"""The socket between two of our processes, and the messages of the front and the worker.
+
+A frame is a msgpack header followed by the raw bytes of each array in it. Nothing is pickled.
+"""
+
+import contextlib
+import math
+import socket
+import struct
+from typing import Any, Generic, TypeVar
+
+import msgspec
+import numpy as np
+from msgspec import Struct
+
+from vlm.config import EngineConfig
+from vlm.inputs import Request
+from vlm.step import Progress
+
+
+class Open(Struct, tag=True):
+    """Asks the worker to open its device. It answers with Device."""
+
+    config: EngineConfig
+
+
+class Device(Struct, tag=True):
+    name: str
+    is_gpu: bool
+    memory: int
+
+
+class Load(Struct, tag=True):
+    """Answered with Ready. Random weights are made never to choose the `unprintable` ids."""
+
+    folder: str
+    unprintable: list[int]
+
+
+class Ready(Struct, tag=True):
+    summary: str
+    max_model_len: int
+    max_running: int
+    max_item_tokens: int
+    max_slice_tokens: int  # of one picture, tile or frame group
+    vocab_size: int
+
+
+class Failed(Struct, tag=True):
+    """In place of Device or Ready. The worker then exits."""
+
+    reason: str
+
+
+class Submit(Struct, tag=True):
+    """The worker holds the data of each item until the front tells it to `drop` that digest.
+
+    So an item that it holds comes without data.
+    """
+
+    request: Request
+    drop: list[bytes]
+
+
+class Abort(Struct, tag=True):
+    id: int
+
+
+class Stepped(Struct, tag=True):
+    progress: list[Progress]
+
+
+ToWorker = Open | Load | Submit | Abort
+ToFront = Device | Ready | Failed | Stepped
+
+Incoming = TypeVar("Incoming")
+_LENGTH = struct.Struct("<I")
+
+
+class Channel(Generic[Incoming]):
+    """One thread may send while another receives."""
+
+    def __init__(self, connection: socket.socket, incoming: Any) -> None:
+        self._socket = connection
+        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4 << 20)
+        self._decoder: msgspec.msgpack.Decoder[Incoming] = msgspec.msgpack.Decoder(
+            incoming, dec_hook=self._read_array
+        )
+
+    def send(self, message: Struct) -> None:
+        """Raises OSError once the other side has gone."""
+        arrays: list[np.ndarray] = []
+
+        def describe(array: np.ndarray) -> tuple[str, tuple[int, ...]]:
+            arrays.append(np.ascontiguousarray(array))
+            return array.dtype.str, array.shape
+
+        header = msgspec.msgpack.encode(message, enc_hook=describe)
+        self._socket.sendall(_LENGTH.pack(len(header)) + header)
+        for array in arrays:
+            self._socket.sendall(array.reshape(-1).view(np.uint8).data)
+
+    def receive(self) -> Incoming:
+        """Raises EOFError once the other side has gone."""
+        (length,) = _LENGTH.unpack(self._read(_LENGTH.size).data)
+        return self._decoder.decode(self._read(length).data)
+
+    def close(self) -> None:
+        """Wakes a thread that waits in `receive`."""
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+        self._socket.close()
+
+    def _read_array(self, _: type, description: Any) -> np.ndarray | None:
+        if description is None:
+            return None
+        dtype, shape = np.dtype(description[0]), description[1]
+        return np.ndarray(shape, dtype, self._read(dtype.itemsize * math.prod(shape)))
+
+    def _read(self, size: int) -> np.ndarray:
+        buffer = np.empty(size, np.uint8)
+        rest = buffer.data
+        while rest:
+            try:
+                # One call for the whole array, so that the interpreter's lock is taken once.
+                count = self._socket.recv_into(rest, 0, socket.MSG_WAITALL)
+            except OSError:
+                count = 0
+            if not count:
+                raise EOFError
+            rest = rest[count:]
+        return buffer

@@ -1,0 +1,47 @@
+"""Gives a batch's decodes and its prefills each to the kernel that suits them."""
+
+from typing import Protocol
+
+from torch import Tensor
+
+from vlm.backends.types import AttendPaged, PagedLayout
+
+
+class Kernel(Protocol):
+    def plan(self, layout: PagedLayout) -> None: ...
+
+    def run(self, queries: Tensor, cache: Tensor, out: Tensor) -> None: ...
+
+
+class SplitPaged:
+    def __init__(self, decode: Kernel, prefill: Kernel) -> None:
+        self._decode, self._prefill = decode, prefill
+        self._decodes = self._prefills = 0
+
+    def plan(self, layout: PagedLayout) -> AttendPaged:
+        self._decodes, self._prefills = layout.decodes, len(layout.lengths) - layout.decodes
+        if self._decodes:
+            self._decode.plan(_part(layout, 0, layout.decodes))
+        if self._prefills:
+            self._prefill.plan(_part(layout, layout.decodes, len(layout.lengths)))
+        return self._attend
+
+    def _attend(self, queries: Tensor, cache: Tensor) -> Tensor:
+        out, split = queries.new_empty(queries.shape), self._decodes
+        if split and self._prefills:
+            self._decode.run(queries[:split], cache, out[:split])
+            self._prefill.run(queries[split:], cache, out[split:])
+        else:
+            (self._decode if split else self._prefill).run(queries, cache, out)
+        return out
+
+
+def _part(layout: PagedLayout, first: int, last: int) -> PagedLayout:
+    rows, pages = layout.row_bounds[first : last + 1], layout.page_bounds[first : last + 1]
+    return PagedLayout(
+        rows - rows[0],
+        pages - pages[0],
+        layout.pages[pages[0] : pages[-1]],
+        layout.lengths[first:last],
+        layout.decodes - first,
+    )

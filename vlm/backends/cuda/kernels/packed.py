@@ -1,0 +1,146 @@
+"""The towers' attention, over segments of any length and heads of any size from 16 up."""
+
+from collections.abc import Callable
+
+import numpy as np
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from vlm.backends.cuda.kernels.rotary import pairs, rotate
+from vlm.backends.cuda.kernels.softmax import LOG2_E, absorb
+from vlm.backends.types import Angles
+
+_WINDOW = 64
+ROWS, KEYS, WARPS, STAGES = 128, 64, 8, 3
+
+
+@triton.jit
+def _attend(
+    qkv: tl.tensor,
+    out: tl.tensor,
+    blocks: tl.tensor,
+    scale: float,
+    HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    MAIN: tl.constexpr,
+    REST: tl.constexpr,
+    ROWS: tl.constexpr,
+    KEYS: tl.constexpr,
+) -> None:
+    """A head is taken in two parts, MAIN and REST wide, so that 80 need not be padded to 128."""
+    block, head = blocks + 3 * tl.program_id(0), tl.program_id(1)
+    start, length, first = tl.load(block).to(tl.int64), tl.load(block + 1), tl.load(block + 2)
+    stride: tl.constexpr = 3 * HEADS * DIM
+    qkv += start * stride + head * DIM
+    rows = first + tl.arange(0, ROWS)[:, None]
+    main = tl.arange(0, MAIN)[None, :]
+    q = tl.load(qkv + rows * stride + main, rows < length, 0.0)
+    mixed = tl.zeros((ROWS, MAIN), tl.float32)
+    if REST:
+        rest = MAIN + tl.arange(0, REST)[None, :]
+        q_rest = tl.load(qkv + rows * stride + rest, (rows < length) & (rest < DIM), 0.0)
+        mixed_rest = tl.zeros((ROWS, REST), tl.float32)
+    peak, total = tl.full((ROWS,), -float("inf"), tl.float32), tl.zeros((ROWS,), tl.float32)
+
+    whole = length // KEYS * KEYS
+    for ragged in tl.static_range(2):  # only the last block of keys needs a mask
+        for at in range(whole if ragged else 0, length if ragged else whole, KEYS):
+            index = at + tl.arange(0, KEYS)
+            inside = (index < length)[:, None] if ragged else tl.full((KEYS, 1), 1, tl.int1)
+            keys = qkv + index[:, None] * stride + HEADS * DIM
+            scores = tl.dot(q, tl.load(keys + main, inside, 0.0).T)
+            if REST:
+                scores = tl.dot(q_rest, tl.load(keys + rest, inside & (rest < DIM), 0.0).T, scores)
+            if ragged:
+                scores = tl.where(index[None, :] < length, scores, -float("inf"))
+            weights, shrink, peak, total = absorb(scores, scale, peak, total)
+            weights, values = weights.to(q.dtype), keys + HEADS * DIM
+            mixed = tl.dot(weights, tl.load(values + main, inside, 0.0), mixed * shrink)
+            if REST:
+                v_rest = tl.load(values + rest, inside & (rest < DIM), 0.0)
+                mixed_rest = tl.dot(weights, v_rest, mixed_rest * shrink)
+
+    out += ((start + rows) * HEADS + head) * DIM
+    tl.store(out + main, mixed / total[:, None], rows < length)
+    if REST:
+        tl.store(out + rest, mixed_rest / total[:, None], (rows < length) & (rest < DIM))
+
+
+@triton.jit
+def _attend_window(
+    qkv: tl.tensor,
+    out: tl.tensor,
+    blocks: tl.tensor,
+    cos: tl.tensor,
+    sin: tl.tensor,
+    scale: float,
+    HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    PAIRWISE: tl.constexpr,
+    BLOCK_HALF: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    """A whole segment at once. Each key is read only once, so rotary comes free."""
+    block, head = blocks + 3 * (tl.program_id(0) // HEADS), tl.program_id(0) % HEADS
+    index = tl.arange(0, ROWS)
+    rows, inside = tl.load(block).to(tl.int64) + index[:, None], index < tl.load(block + 1)
+    half: tl.constexpr = DIM // 2
+    frequency, first, second = pairs(half, BLOCK_HALF, PAIRWISE)
+    mask = inside[:, None] & (frequency < half)
+    c = tl.load(cos + rows * half + frequency, mask, 0.0)
+    s = tl.load(sin + rows * half + frequency, mask, 0.0)
+    q = qkv + (rows * 3 * HEADS + head) * DIM
+    k, v = q + HEADS * DIM, q + 2 * HEADS * DIM
+    qa, qb = tl.load(q + first, mask, 0.0), tl.load(q + second, mask, 0.0)
+    ka, kb = tl.load(k + first, mask, 0.0), tl.load(k + second, mask, 0.0)
+    va, vb = tl.load(v + frequency, mask, 0.0), tl.load(v + half + frequency, mask, 0.0)
+    scores = tl.dot((qa * c - qb * s).to(qa.dtype), (ka * c - kb * s).to(qa.dtype).T)
+    scores = tl.dot((qb * c + qa * s).to(qa.dtype), (kb * c + ka * s).to(qa.dtype).T, scores)
+    scores = tl.where(inside[None, :], scores * scale, -float("inf"))
+    weights = tl.exp2(scores - tl.max(scores, 1)[:, None])
+    total, weights = tl.sum(weights, 1)[:, None], weights.to(qa.dtype)
+    out += (rows * HEADS + head) * DIM
+    tl.store(out + frequency, tl.dot(weights, va) / total, mask)
+    tl.store(out + half + frequency, tl.dot(weights, vb) / total, mask)
+
+
+def row_blocks(lengths: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
+    """Cuts segments into blocks. Returns each block's segment, and its first row in that."""
+    counts = -(-lengths // size)
+    owners = np.repeat(np.arange(len(lengths)), counts)
+    return owners, (np.arange(len(owners)) - (np.cumsum(counts) - counts)[owners]) * size
+
+
+class Packed:
+    def __init__(self, lengths: np.ndarray, upload: Callable[[np.ndarray], Tensor]) -> None:
+        owners, firsts = row_blocks(lengths, ROWS)
+        starts = np.cumsum(lengths) - lengths
+        self._blocks = upload(
+            np.stack([starts[owners], lengths[owners], firsts], 1, dtype=np.int32)
+        )
+        self._count, self._windows = len(owners), lengths.max() <= _WINDOW
+
+    def __call__(self, qkv: Tensor, angles: Angles | None, /) -> Tensor:
+        rows, _, heads, dim = qkv.shape
+        qkv, out, scale = qkv.contiguous(), qkv.new_empty(rows, heads, dim), dim**-0.5 * LOG2_E
+        if angles and self._windows and 2 * angles.cos.shape[1] == dim:
+            shape = heads, dim, angles.pairwise, _dot_width(dim // 2), _WINDOW
+            _attend_window[(self._count * heads,)](
+                qkv, out, self._blocks, angles.cos, angles.sin, scale, *shape
+            )
+            return out
+        if angles:
+            rotate(qkv.view(rows, -1, dim), heads, angles)
+        main = 1 << (dim.bit_length() - 1)
+        rest = _dot_width(dim - main) if dim > main else 0
+        _attend[(self._count, heads)](
+            *(qkv, out, self._blocks, scale, heads, dim, main, rest, ROWS, KEYS),
+            num_warps=WARPS,
+            num_stages=STAGES,
+        )
+        return out
+
+
+def _dot_width(width: int) -> int:
+    return max(16, 1 << (width - 1).bit_length())

@@ -1,0 +1,79 @@
+"""Rotary and attention, written to be plainly right."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from einops import rearrange
+from torch import Tensor
+
+from vlm.backends.types import Angles, AttendPaged, AttentionShape, PagedLayout
+
+
+def rotate(x: Tensor, angles: Angles) -> Tensor:
+    """`x` is [rows, heads, head_dim]."""
+    cos, sin, half = angles.cos[:, None], angles.sin[:, None], angles.cos.shape[1]
+    if angles.pairwise:
+        first, second = slice(0, 2 * half, 2), slice(1, 2 * half, 2)
+    else:
+        first, second = slice(0, half), slice(half, 2 * half)
+    a, b, turned = x[..., first], x[..., second], x.clone()
+    turned[..., first] = a * cos - b * sin
+    turned[..., second] = b * cos + a * sin
+    return turned
+
+
+def attend_packed(qkv: Tensor, angles: Angles | None, lengths: list[int]) -> Tensor:
+    q, k, v = qkv.unbind(1)
+    if angles is not None:
+        q, k = rotate(q, angles), rotate(k, angles)
+    segments = zip(*(x.transpose(0, 1)[None].split(lengths, 2) for x in (q, k, v)), strict=True)
+    return torch.cat([F.scaled_dot_product_attention(*s)[0].transpose(0, 1) for s in segments])
+
+
+@dataclass(frozen=True)
+class _Group:
+    """Sequences with the same number of rows, attended to as one padded batch."""
+
+    rows: slice
+    pages: Tensor  # [sequences, most pages]
+    visible: Tensor  # bool [sequences, 1, rows each, most pages * page_size]
+
+
+class ReferencePaged:
+    def __init__(
+        self, shape: AttentionShape, page_size: int, upload: Callable[[np.ndarray], Tensor]
+    ) -> None:
+        self._shape, self._page_size, self._upload = shape, page_size, upload
+        self._groups: list[_Group] = []
+
+    def plan(self, layout: PagedLayout) -> AttendPaged:
+        runs = [(0, layout.decodes)] if layout.decodes else []
+        runs += [(i, i + 1) for i in range(layout.decodes, len(layout.lengths))]
+        self._groups = [self._group(layout, first, last) for first, last in runs]
+        return self._attend
+
+    def _group(self, layout: PagedLayout, first: int, last: int) -> _Group:
+        starts, ends = layout.page_bounds[first:last], layout.page_bounds[first + 1 : last + 1]
+        # Short sequences are padded with their own last page.
+        index = np.minimum(starts[:, None] + np.arange((ends - starts).max()), ends[:, None] - 1)
+        rows = slice(layout.row_bounds[first], layout.row_bounds[last])
+        each = (rows.stop - rows.start) // (last - first)
+        newest = layout.lengths[first:last, None] - each + np.arange(each)
+        visible = np.arange(index.shape[1] * self._page_size) <= newest[:, None, :, None]
+        return _Group(rows, self._upload(layout.pages[index]), self._upload(visible))
+
+    def _attend(self, queries: Tensor, cache: Tensor) -> Tensor:
+        outputs = []
+        for group in self._groups:
+            b = len(group.pages)
+            kv = cache.index_select(1, group.pages.flatten())
+            k, v = rearrange(kv, "kv (b p) s h d -> kv b h (p s) d", b=b)
+            q = rearrange(queries[group.rows], "(b n) h d -> b h n d", b=b)
+            out = F.scaled_dot_product_attention(
+                q, k, v, group.visible, scale=self._shape.scale, enable_gqa=True
+            )
+            outputs.append(rearrange(out, "b h n d -> (b n) h d"))
+        return torch.cat(outputs)

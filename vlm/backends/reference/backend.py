@@ -1,0 +1,155 @@
+"""The operations that layers are made of. A faster backend overrides those that it can beat."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import psutil
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from vlm.backends.reference.attention import ReferencePaged, attend_packed, rotate
+from vlm.backends.types import Angles, AttendPacked, AttentionShape, Download, PagedAttention
+
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": F.silu,
+    "gelu": F.gelu,
+    "gelu_pytorch_tanh": lambda x: F.gelu(x, approximate="tanh"),
+    "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
+}
+
+# Device memory that torch does not count: the driver's context, kernels and graphs.
+_CUDA_CONTEXT = 800 << 20
+
+
+@dataclass(frozen=True)
+class _Arrived:
+    arrays: list[np.ndarray]
+
+    def ready(self) -> bool:
+        return True
+
+    def wait(self) -> list[np.ndarray]:
+        return self.arrays
+
+
+class Backend:
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self.device, self.dtype = device, dtype
+        self.is_gpu = device.type == "cuda"
+
+    # The device
+
+    @property
+    def name(self) -> str:
+        return torch.cuda.get_device_name(self.device) if self.is_gpu else "CPU"
+
+    def total_memory(self) -> int:
+        return torch.cuda.mem_get_info()[1] if self.is_gpu else psutil.virtual_memory().total
+
+    def free_memory(self) -> int:
+        if not self.is_gpu:
+            return psutil.virtual_memory().available
+        torch.cuda.empty_cache()
+        return torch.cuda.mem_get_info()[0]
+
+    def used_memory(self) -> int:
+        """By this process."""
+        if not self.is_gpu:
+            return psutil.Process().memory_info().rss
+        return torch.cuda.memory_reserved() + _CUDA_CONTEXT
+
+    def limit_memory(self, limit: int) -> None:
+        """On a GPU, an allocation beyond the limit then fails."""
+        if self.is_gpu:
+            share = (limit - _CUDA_CONTEXT) / self.total_memory()
+            torch.cuda.set_per_process_memory_fraction(min(max(share, 0.0), 1.0))
+
+    def synchronize(self) -> None:
+        """Raises if the device is in a state that it cannot recover from."""
+        if self.is_gpu:
+            torch.cuda.synchronize()
+
+    def upload(self, array: np.ndarray) -> Tensor:
+        """The caller must not change `array` afterwards, or write to the result."""
+        return torch.from_numpy(array).to(self.device)
+
+    def download(self, tensors: list[Tensor]) -> Download:
+        return _Arrived([tensor.cpu().numpy() for tensor in tensors])
+
+    def graph_sizes(self, seats: int) -> list[int]:
+        """The batch sizes at which decode steps are worth capturing."""
+        return []
+
+    def capture(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        """Returns what repeats `step`, whose inputs and shapes never change place."""
+        return step
+
+    # Layers. Each takes [rows, width].
+
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return F.linear(x, weight, bias)
+
+    def gated_linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """`weight` is a gate's rows and then as many more."""
+        return self.gate(self.linear(x, weight, bias))
+
+    def gate(self, x: Tensor) -> Tensor:
+        gate, up = x.chunk(2, dim=-1)
+        return F.silu(gate) * up
+
+    def activate(self, x: Tensor, name: str) -> Tensor:
+        return ACTIVATIONS[name](x)
+
+    def norm(
+        self, x: Tensor, residual: Tensor | None, weight: Tensor, bias: Tensor | None, eps: float
+    ) -> tuple[Tensor, Tensor]:
+        """Returns the norm of x + residual, and that sum. It may overwrite `residual`.
+
+        It is LayerNorm where there is a bias, and otherwise RMSNorm.
+        """
+        total = x if residual is None else x + residual
+        if bias is not None:
+            return F.layer_norm(total, weight.shape, weight, bias, eps), total
+        wide = total.float()
+        scaled = wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)
+        return weight * scaled.to(x.dtype), total
+
+    # Attention
+
+    def rotate_and_store(self, qkv: Tensor, angles: Angles, cache: Tensor, slots: Tensor) -> Tensor:
+        """Writes turned keys, and values, to their slots. Returns the turned queries.
+
+        `qkv` is [rows, heads + 2 * kv_heads, head_dim].
+        """
+        kv_heads, flat = cache.shape[3], cache.flatten(1, 2)
+        turned = rotate(qkv[:, :-kv_heads], angles)
+        flat[0].index_copy_(0, slots, turned[:, -kv_heads:])
+        flat[1].index_copy_(0, slots, qkv[:, -kv_heads:])
+        return turned[:, :-kv_heads]
+
+    def paged_attention(
+        self, shape: AttentionShape, page_size: int, fixed: tuple[int, int] | None = None
+    ) -> PagedAttention:
+        """With `fixed` (sequences, most pages) it plans only decodes, for use inside `capture`."""
+        return ReferencePaged(shape, page_size, self.upload)
+
+    def packed_attention(self, lengths: np.ndarray) -> AttendPacked:
+        """Attention within consecutive segments of rows, in both directions."""
+        segments = lengths.tolist()
+        return lambda qkv, angles: attend_packed(qkv, angles, segments)
+
+    # Pixels
+
+    def resize(self, frames: Tensor, width: int, height: int) -> Tensor:
+        """Bicubic, from uint8 [frames, h, w, 3] to float32 [frames, 3, height, width], 0 to 255.
+
+        Like Pillow it goes across and then down, and rounds to a byte after each. A single pass
+        keeps the overshoot at sharp edges, and so changes the look of text.
+        """
+        x = frames.permute(0, 3, 1, 2).to(torch.float32, memory_format=torch.contiguous_format)
+        for size in ((x.shape[2], width), (height, width)):
+            if size != x.shape[2:]:
+                x = F.interpolate(x, size, mode="bicubic", antialias=True).clamp_(0, 255).round_()
+        return x

@@ -1,0 +1,61 @@
+"""The arguments that attention and rotary operations take on every backend."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+from torch import Tensor
+
+# (queries [rows, heads, head_dim], one layer's cache) -> [rows, heads, head_dim]
+AttendPaged = Callable[[Tensor, Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class Angles:
+    """Rotary angles for each row. They turn the first 2 * `cos.shape[1]` values of each head."""
+
+    cos: Tensor  # float32 [rows, frequencies]
+    sin: Tensor
+    pairwise: bool = False  # adjacent values turn together, and not one from each half
+
+
+class AttendPacked(Protocol):
+    def __call__(self, qkv: Tensor, angles: Angles | None, /) -> Tensor:
+        """[rows, 3, heads, head_dim] to [rows, heads, head_dim]. It may overwrite `qkv`."""
+
+
+@dataclass(frozen=True)
+class AttentionShape:
+    heads: int
+    kv_heads: int
+    head_dim: int
+    scale: float
+
+    def cache_shape(self, pages: int, page_size: int) -> tuple[int, ...]:
+        """Of one layer: its keys, then its values."""
+        return (2, pages, page_size, self.kv_heads, self.head_dim)
+
+
+@dataclass(frozen=True)
+class PagedLayout:
+    """Where each sequence of a batch has its rows and pages. All are int32, on the host."""
+
+    row_bounds: np.ndarray  # [sequences + 1]
+    page_bounds: np.ndarray  # [sequences + 1], into `pages`
+    pages: np.ndarray
+    lengths: np.ndarray  # [sequences]: tokens in the cache, this step's included
+    decodes: int  # this many sequences come first, with one row each
+
+
+class PagedAttention(Protocol):
+    def plan(self, layout: PagedLayout) -> AttendPaged:
+        """Prepares causal attention for all layers of a step. A plan lasts until the next."""
+
+
+class Download(Protocol):
+    """Tensors on their way to the host."""
+
+    def ready(self) -> bool: ...
+
+    def wait(self) -> list[np.ndarray]: ...

@@ -1,0 +1,65 @@
+"""What all towers share: their interface, the transformer block, and pixel preparation."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+from torch import Tensor
+
+from vlm.backends import Backend
+from vlm.backends.types import Angles, AttendPacked
+from vlm.checkpoint import Json
+from vlm.inputs import MediaItem
+from vlm.layers.linear import Linear
+from vlm.layers.norm import Norm
+
+
+class Tower(Protocol):
+    feature_width: int
+    work_per_token: int  # about how many values are alive at the peak, for each token made
+
+    def __call__(self, items: Sequence[MediaItem]) -> Tensor:
+        """[tokens of all the items, feature_width], in their order."""
+
+
+@dataclass(frozen=True)
+class Block:
+    heads: int
+    attention_norm: Norm
+    qkv: Linear
+    out: Linear
+    mlp_norm: Norm
+    mlp: Callable[[Tensor], Tensor]
+
+    def __call__(
+        self, x: Tensor, residual: Tensor | None, attend: AttendPacked, angles: Angles | None
+    ) -> tuple[Tensor, Tensor]:
+        """The stream is x + residual, in and out: the next norm does the addition."""
+        x, residual = self.attention_norm.add(x, residual)
+        qkv = self.qkv(x).view(x.shape[0], 3, self.heads, -1)
+        x, residual = self.mlp_norm.add(self.out(attend(qkv, angles).flatten(1)), residual)
+        return self.mlp(x), residual
+
+
+def slice_lengths(items: Iterable[MediaItem]) -> np.ndarray:
+    """The patches in each slice of the items: the segments of full attention."""
+    return np.concatenate([np.full(item.grid[0], item.grid[1] * item.grid[2]) for item in items])
+
+
+class Pixels:
+    """Uploads an item's frames, and resizes and normalises them on the device."""
+
+    def __init__(self, backend: Backend, image_config: Json) -> None:
+        mean, std = (
+            np.array(image_config[f"image_{x}"]).reshape(-1, 1, 1) for x in ("mean", "std")
+        )
+        self._backend = backend
+        self._scale = backend.upload((1 / (255 * std)).astype(np.float32))
+        self._shift = backend.upload((-mean / std).astype(np.float32))
+
+    def __call__(self, item: MediaItem) -> Tensor:
+        """[frames, 3, height, width]"""
+        assert item.data is not None
+        levels = self._backend.resize(self._backend.upload(item.data), *item.size)
+        return self._shift.addcmul(levels, self._scale).to(self._backend.dtype)

@@ -1,0 +1,117 @@
+"""Qwen2.5-VL's tower: native resolution, with attention mostly within small windows."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+import torch
+from einops import rearrange
+from torch import Tensor
+
+from vlm.checkpoint import Json
+from vlm.encoders.block import Block, Pixels, slice_lengths
+from vlm.inputs import MediaItem
+from vlm.layers.linear import Linear
+from vlm.layers.mlp import MLP, GatedMLP
+from vlm.layers.norm import Norm
+from vlm.layers.rotary import Rotary, frequencies
+from vlm.layers.weights import Weights
+
+_EPS = 1e-6
+
+
+@dataclass(frozen=True)
+class Windows:
+    """One slice, reordered so that each window's tokens are consecutive."""
+
+    order: np.ndarray  # [tokens]: the row-major index of each
+    positions: np.ndarray  # [2, patches]: the row and column of each, in that order
+    lengths: np.ndarray  # patches in each window; those at the right and bottom edges are short
+
+
+@lru_cache(maxsize=256)
+def windows(rows: int, columns: int, merge: int, side: int) -> Windows:
+    """A token is `merge` by `merge` patches, and a window is `side` by `side` tokens."""
+    y, x = np.indices((rows // merge, columns // merge)).reshape(2, -1)
+    window = (y // side) * (x.max() // side + 1) + x // side
+    order = np.argsort(window, kind="stable")
+    within = np.indices((merge, merge)).reshape(2, 1, -1)
+    positions = np.stack([y, x])[:, order, None] * merge + within
+    return Windows(order, positions.reshape(2, -1), np.bincount(window) * merge**2)
+
+
+class Qwen25Tower:
+    def __init__(self, config: Json, image_config: Json, weights: Weights) -> None:
+        width, heads = config["hidden_size"], config["num_heads"]
+        inner = config["intermediate_size"]
+        self._patch, self._merge = config.get("patch_size", 14), config.get("spatial_merge_size", 2)
+        self._frames = config.get("temporal_patch_size", 2)
+        self._window = config.get("window_size", 112) // (self._patch * self._merge)
+        self._full = frozenset(config.get("fullatt_block_indexes", (7, 15, 23, 31)))
+        self._backend = weights.backend
+        self.feature_width: int = config["out_hidden_size"]
+        self.work_per_token: int = self._merge**2 * (3 * inner + 8 * width)
+
+        self.pixels = Pixels(weights.backend, image_config)
+        kernel = (width, 3, self._frames, self._patch, self._patch)
+        self.embed = Linear.from_convolution(weights / "patch_embed.proj", kernel, bias=False)
+        rates = frequencies(width // heads // 4, 10000.0)
+        self.rotary = Rotary(
+            weights.backend, np.tile(rates, 2), [0] * len(rates) + [1] * len(rates)
+        )
+        self.blocks = [
+            Block(
+                heads,
+                Norm.rms(block / "norm1", width, _EPS),
+                Linear.load(block / "attn.qkv", width, 3 * width, bias=True),
+                Linear.load(block / "attn.proj", width, width, bias=True),
+                Norm.rms(block / "norm2", width, _EPS),
+                GatedMLP.load(block / "mlp", width, inner, bias=True),
+            )
+            for block in (weights / "blocks" / i for i in range(config["depth"]))
+        ]
+        merged = width * self._merge**2
+        self.norm = Norm.rms(weights / "merger.ln_q", width, _EPS)
+        self.merger = MLP(
+            Linear.load(weights / "merger.mlp.0", merged, merged, bias=True),
+            "gelu",
+            Linear.load(weights / "merger.mlp.2", merged, self.feature_width, bias=True),
+        )
+
+    def __call__(self, items: Sequence[MediaItem]) -> Tensor:
+        backend = self._backend
+        slices = [
+            windows(item.grid[1], item.grid[2], self._merge, self._window)
+            for item in items
+            for _ in range(item.grid[0])
+        ]
+        firsts = np.cumsum([0] + [len(each.order) for each in slices[:-1]])
+        order = backend.upload(
+            np.concatenate([s.order + first for s, first in zip(slices, firsts, strict=True)])
+        )
+        angles = self.rotary(backend.upload(np.concatenate([s.positions for s in slices], axis=1)))
+        windowed = backend.packed_attention(np.concatenate([s.lengths for s in slices]))
+        full = backend.packed_attention(slice_lengths(items))
+
+        x = self.embed(torch.cat([self.patches(item) for item in items])[order].flatten(0, 1))
+        residual = None
+        for i, block in enumerate(self.blocks):
+            x, residual = block(x, residual, full if i in self._full else windowed, angles)
+        x = self.merger(self.norm.add(x, residual)[0].view(len(order), -1))
+        return torch.empty_like(x).index_copy_(0, order, x)
+
+    def patches(self, item: MediaItem) -> Tensor:
+        """[tokens, patches in a token, values in a patch]. A still picture fills each frame."""
+        frames = self.pixels(item)
+        if len(frames) == 1:
+            frames = frames.expand(self._frames, -1, -1, -1)
+        return rearrange(
+            frames,
+            "(t f) c (h mh ph) (w mw pw) -> (t h w) (mh mw) (c f ph pw)",
+            f=self._frames,
+            mh=self._merge,
+            mw=self._merge,
+            ph=self._patch,
+            pw=self._patch,
+        )

@@ -1,0 +1,55 @@
+"""Linear layers."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from vlm.backends import Backend
+from vlm.layers.weights import Weights
+
+
+@dataclass(frozen=True)
+class Linear:
+    backend: Backend
+    weight: Tensor  # [outputs, inputs]
+    bias: Tensor | None = None
+
+    @staticmethod
+    def load(weights: Weights, inputs: int, outputs: int, bias: bool) -> "Linear":
+        matrix = weights.take("weight", outputs, inputs)
+        return Linear(weights.backend, matrix, weights.take("bias", outputs) if bias else None)
+
+    @staticmethod
+    def fused(weights: Weights, inputs: int, outputs: Mapping[str, int], bias: bool) -> "Linear":
+        """Several stored layers with one input, as one product."""
+        parts = [Linear.load(weights / name, inputs, size, bias) for name, size in outputs.items()]
+        return Linear.stack(parts)
+
+    @staticmethod
+    def stack(parts: list["Linear"]) -> "Linear":
+        biases = [part.bias for part in parts if part.bias is not None]
+        matrix = torch.cat([part.weight for part in parts])
+        return Linear(parts[0].backend, matrix, torch.cat(biases) if biases else None)
+
+    @staticmethod
+    def from_convolution(weights: Weights, shape: tuple[int, ...], bias: bool) -> "Linear":
+        """A convolution whose stride is its size, applied to flattened patches."""
+        matrix = weights.take("weight", *shape).flatten(1)
+        return Linear(weights.backend, matrix, weights.take("bias", shape[0]) if bias else None)
+
+    def padded(self, inputs: int = 0, outputs: int = 0) -> "Linear":
+        """With this many more inputs that are ignored, and outputs that are zero."""
+        if not inputs and not outputs:
+            return self
+        bias = None if self.bias is None else F.pad(self.bias, (0, outputs))
+        return Linear(self.backend, F.pad(self.weight, (0, inputs, 0, outputs)), bias)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.backend.linear(x, self.weight, self.bias)
+
+    def gated(self, x: Tensor) -> Tensor:
+        """SiLU of the first half of the outputs, times the second half."""
+        return self.backend.gated_linear(x, self.weight, self.bias)

@@ -1,0 +1,46 @@
+"""The two kinds of feed-forward layer."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from vlm.backends.reference.backend import ACTIVATIONS
+from vlm.errors import LoadError
+from vlm.layers.linear import Linear
+from vlm.layers.weights import Weights
+
+# Tensor cores run at half speed on a width such as 3420, so it is padded with zeros.
+_ALIGNMENT = 64
+
+
+@dataclass(frozen=True)
+class GatedMLP:
+    gate_up: Linear
+    down: Linear
+
+    @staticmethod
+    def load(weights: Weights, width: int, inner: int, bias: bool) -> "GatedMLP":
+        spare = -inner % _ALIGNMENT
+        halves = [
+            Linear.load(weights / name, width, inner, bias).padded(outputs=spare)
+            for name in ("gate_proj", "up_proj")
+        ]
+        down = Linear.load(weights / "down_proj", inner, width, bias).padded(inputs=spare)
+        return GatedMLP(Linear.stack(halves), down)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.down(self.gate_up.gated(x))
+
+
+@dataclass(frozen=True)
+class MLP:
+    up: Linear
+    activation: str
+    down: Linear
+
+    def __post_init__(self) -> None:
+        if self.activation not in ACTIVATIONS:
+            raise LoadError(f"the activation {self.activation!r} is not supported")
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.down(self.up.backend.activate(self.up(x), self.activation))

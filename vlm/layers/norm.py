@@ -1,0 +1,32 @@
+"""RMSNorm and LayerNorm, fused with the residual addition before them."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from vlm.backends import Backend
+from vlm.layers.weights import Weights
+
+
+@dataclass(frozen=True)
+class Norm:
+    backend: Backend
+    weight: Tensor
+    bias: Tensor | None
+    eps: float
+
+    @staticmethod
+    def rms(weights: Weights, width: int, eps: float) -> "Norm":
+        return Norm(weights.backend, weights.take("weight", width), None, eps)
+
+    @staticmethod
+    def layer(weights: Weights, width: int, eps: float) -> "Norm":
+        weight, bias = weights.take("weight", width), weights.take("bias", width)
+        return Norm(weights.backend, weight, bias, eps)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.add(x, None)[0]
+
+    def add(self, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
+        """The norm of x + residual, and that sum. It may overwrite `residual`."""
+        return self.backend.norm(x, residual, self.weight, self.bias, self.eps)

@@ -1,0 +1,29 @@
+"""Rotary angles from positions on several axes."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from torch import Tensor
+
+from vlm.backends import Backend
+from vlm.backends.types import Angles
+
+
+def frequencies(count: int, theta: float) -> np.ndarray:
+    return (theta ** -(np.arange(count) / count)).astype(np.float32)
+
+
+class Rotary:
+    """Frequency j is driven by the position on axis `axes[j]`."""
+
+    def __init__(
+        self, backend: Backend, rates: np.ndarray, axes: Sequence[int], pairwise: bool = False
+    ) -> None:
+        self._rates = backend.upload(rates)
+        self._axes = backend.upload(np.array(axes, np.int64))
+        self._pairwise = pairwise
+
+    def __call__(self, positions: Tensor) -> Angles:
+        """`positions` is [axes, rows]."""
+        turns = positions.T.index_select(1, self._axes) * self._rates
+        return Angles(turns.cos(), turns.sin(), self._pairwise)

@@ -1,1 +1,21 @@
-"""A fast, readable server for vision-language models."""
+"""A fast, readable server for vision-language models.
+
+The names below are the public interface. The modules under this package are not.
+"""
+
+from vlm.engine.reply import Delta, Reply
+from vlm.errors import EngineError, InvalidInput, LoadError, VLMError
+from vlm.facade import VLM, AsyncVLM
+from vlm.processors.media.pictures import load_image
+
+__all__ = [
+    "VLM",
+    "AsyncVLM",
+    "Delta",
+    "EngineError",
+    "InvalidInput",
+    "LoadError",
+    "Reply",
+    "VLMError",
+    "load_image",
+]

@@ -1,0 +1,52 @@
+import os
+from pathlib import Path
+
+import pytest
+
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs an NVIDIA GPU")
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """Other people's files, which a user's clone does not have."""
+    folder = Path(__file__).parents[2] / "shared"
+    if not (folder / "checkpoints").is_dir():
+        if os.environ.get("VLM_REQUIRE_SHARED") == "1":
+            pytest.fail(f"{folder} is missing")
+        pytest.skip("needs the reference files in ../shared")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def tiny_qwen(tmp_path_factory):
+    """The folder of a tiny random Qwen2.5-VL, in the published layout."""
+    from tests.support.checkpoints import write_qwen2_5_vl
+
+    return write_qwen2_5_vl(tmp_path_factory.mktemp("tiny-qwen"))
+
+
+@pytest.fixture(scope="session")
+def qwen(tiny_qwen):
+    """One running VLM on the tiny Qwen2.5-VL. Starting a worker takes seconds, so share it."""
+    from vlm import VLM
+
+    with VLM(tiny_qwen, device="cpu", dtype="float32") as model:
+        yield model
+
+
+@pytest.fixture(scope="session")
+def smol():
+    """One running VLM on SmolVLM2's real weights. Mark its users with `weights`."""
+    from tests.support.checkpoints import SMOLVLM2
+    from vlm import VLM
+
+    with VLM(SMOLVLM2, device="cpu", dtype="float32") as model:
+        yield model

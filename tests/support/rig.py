@@ -1,0 +1,86 @@
+"""The front's intake and the worker's loop in one process, so that tests can look inside."""
+
+import asyncio
+import itertools
+from collections import defaultdict
+from types import SimpleNamespace
+
+import torch
+
+from vlm.backends import open_device
+from vlm.checkpoint import Checkpoint
+from vlm.config import EngineConfig, Tuning
+from vlm.engine.frontend import Frontend
+from vlm.inputs import Request
+from vlm.processors.media.policy import MediaPolicy
+from vlm.runtime.loop import Loop
+from vlm.runtime.runner import Runner
+from vlm.runtime.sizing import choose_sizes
+from vlm.runtime.worker import describe, load_model
+from vlm.scheduler.scheduler import Scheduler
+
+
+class Rig:
+    def __init__(
+        self, folder, device="cpu", dtype="float32", overlap=False, seats=8, length=None, **tuning
+    ):
+        """With `overlap` no result is ready before it is waited for, as on a busy GPU."""
+        config = EngineConfig(
+            dtype=dtype, max_running=seats, max_model_len=length, tuning=Tuning(**tuning)
+        )
+        checkpoint = Checkpoint(folder)
+        with torch.inference_mode():
+            self.backend, self.model = load_model(open_device(device), config, checkpoint)
+            sizes = choose_sizes(self.backend, config, self.model)
+            self.runner = Runner(self.backend, self.model, sizes)
+        self.scheduler = Scheduler(sizes.budgets)
+        self.loop = Loop(self.scheduler, self.runner, self._report)
+        self.frontend = Frontend(checkpoint)
+        limits = describe(self.backend, config, self.model, sizes)
+        self.intake = self.frontend.intake(limits, MediaPolicy(), gpu=True)
+        self.progress, self.logits, self.plans = defaultdict(list), defaultdict(list), []
+        self._ids = itertools.count()
+
+        sample, download = self.runner.sample, self.backend.download
+
+        def spy(plan, logits):
+            self.plans.append(plan)
+            for chunk, row in zip((c for c in plan.chunks if c.sampling), logits, strict=False):
+                self.logits[chunk.id].append(row.float().clone())
+            return sample(plan, logits)
+
+        self.runner.sample = spy
+        if overlap:
+            self.backend.download = lambda tensors: SimpleNamespace(
+                ready=lambda: False, wait=download(tensors).wait
+            )
+
+    def prepare(self, messages, **options):
+        options = {"temperature": 0, "max_tokens": 8, "ignore_eos": True, **options}
+        return asyncio.run(self.intake.prepare(messages, options, held=lambda digest: False))
+
+    def add(self, job):
+        request = Request(next(self._ids), job.prompt, job.sampling)
+        self.scheduler.add(request)
+        return request.id
+
+    @torch.inference_mode()
+    def turn(self):
+        return self.loop.turn()
+
+    def run(self, *jobs):
+        """Runs all to their end together. Returns their `result`s."""
+        ids = [self.add(job) for job in jobs]
+        while self.turn():
+            pass
+        return [self.result(i) for i in ids]
+
+    def result(self, request_id):
+        steps = self.progress[request_id]
+        tokens = [token for step in steps for token in step.tokens]
+        logits = torch.stack(self.logits[request_id][: len(tokens)]).cpu() if tokens else None
+        return SimpleNamespace(tokens=tokens, logits=logits, last=steps[-1])
+
+    def _report(self, progress):
+        for each in progress:
+            self.progress[each.id].append(each)

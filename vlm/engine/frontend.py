@@ -1,0 +1,33 @@
+"""The front's half of a model: all that turns messages into prompts."""
+
+from vlm.checkpoint import Checkpoint
+from vlm.engine.intake import Intake
+from vlm.engine.media import MediaOpener
+from vlm.engine.options import SamplingDefaults
+from vlm.errors import LoadError
+from vlm.models.registry import family_of
+from vlm.processors.media.policy import MediaPolicy
+from vlm.processors.template import Template
+from vlm.wire import Ready
+
+
+class Frontend:
+    """Needs only a checkpoint's small files, so it finds their faults before any weights come."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.checkpoint, self.family = checkpoint, family_of(checkpoint)
+        try:
+            self.processor = self.family.processor(checkpoint)
+        except KeyError as error:
+            raise LoadError(f"the config files in {checkpoint.folder} lack {error}") from None
+        self.tokenizer = self.family.tokenizer(checkpoint)
+        self.template = Template(checkpoint, self.tokenizer)
+        controls = self.tokenizer.controls
+        ends = {controls[name] for name in self.family.end_tokens if name in controls}
+        self.eos_ids = checkpoint.eos_ids | ends
+
+    def intake(self, limits: Ready, policy: MediaPolicy, gpu: bool) -> Intake:
+        generation = self.checkpoint.generation_config
+        defaults = SamplingDefaults(generation, self.eos_ids, limits.vocab_size)
+        opener = MediaOpener(self.processor, policy, limits, gpu)
+        return Intake(self.template, self.processor, opener, defaults, limits.max_model_len)

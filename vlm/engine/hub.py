@@ -1,0 +1,69 @@
+"""Finds a model on disk, or downloads just the files that it needs."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from vlm.checkpoint import WEIGHTS_INDEX, Checkpoint
+from vlm.errors import LoadError
+
+_SMALL_FILES = [
+    "config.json",
+    "generation_config.json",
+    "preprocessor_config.json",
+    "video_preprocessor_config.json",
+    "processor_config.json",
+    "chat_template.json",
+    "chat_template.jinja",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "tiktoken.model",
+    WEIGHTS_INDEX,
+]
+
+
+def find(model: str, revision: str | None) -> Checkpoint:
+    """`model` is a folder or a hub id. The weights may not be there yet."""
+    folder = Path(model).expanduser()
+    if model and folder.is_dir():
+        if revision:
+            raise LoadError(f"{model} is a folder, so it has no revision {revision!r}")
+        return Checkpoint(folder.resolve())
+    if model.startswith(("/", ".", "~")) or folder.exists():
+        raise LoadError(f"the model {model!r} is not a folder")
+    return Checkpoint(_download(model, revision, _SMALL_FILES, progress=False))
+
+
+def fetch_weights(model: str, checkpoint: Checkpoint) -> None:
+    missing = [name for name in checkpoint.shards if not (checkpoint.folder / name).exists()]
+    if missing and not Path(model).expanduser().is_dir():
+        commit = checkpoint.folder.name  # how the hub's cache names a snapshot
+        _download(model, commit, missing, progress=True)
+
+
+def _download(model: str, revision: str | None, files: list[str], progress: bool) -> Path:
+    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+    from huggingface_hub import errors, snapshot_download
+    from tqdm import tqdm
+
+    class Silent(tqdm):  # type: ignore[misc]
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            options.pop("name", None)
+            super().__init__(*arguments, **options | {"disable": True})
+
+    bar = None if progress else Silent
+    try:
+        return Path(
+            snapshot_download(model, revision=revision, allow_patterns=files, tqdm_class=bar)
+        )
+    except errors.GatedRepoError:
+        reason = "it is gated; accept its terms on the hub, and set HF_TOKEN"
+    except errors.RevisionNotFoundError:
+        reason = f"it has no revision {revision!r}"
+    except (errors.RepositoryNotFoundError, errors.HFValidationError):
+        reason = "it is neither a folder nor a model on the hub (a private one needs HF_TOKEN)"
+    except errors.LocalEntryNotFoundError:
+        reason = "it is neither a folder nor downloaded, and the hub is out of reach or refused it"
+    except Exception as error:  # the disk, the network, or the hub's own failures
+        reason = " ".join(str(error).split())[:300]
+    raise LoadError(f"cannot get the model {model!r}: {reason}")

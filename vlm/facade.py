@@ -1,0 +1,135 @@
+"""The Python interface."""
+
+import asyncio
+import os
+import weakref
+from collections.abc import AsyncGenerator, Awaitable, Generator
+from contextlib import aclosing
+from threading import Thread
+from typing import Self, TypeVar, Unpack
+
+from vlm.config import EngineOptions, engine_config
+from vlm.engine.engine import Engine
+from vlm.engine.intake import Job
+from vlm.engine.options import ChatOptions
+from vlm.engine.reply import Delta, Reply
+from vlm.processors.media.policy import MediaPolicy
+from vlm.processors.media.sources import Source
+from vlm.processors.messages import Messages, user_message
+
+Result = TypeVar("Result")
+
+
+class AsyncVLM:
+    """A model for asyncio programs. It loads on `async with`, or else on first use.
+
+    `model` is a hub id or a folder. Calls made at the same time share the device's batch.
+    """
+
+    def __init__(
+        self, model: str | os.PathLike[str] | None = None, **options: Unpack[EngineOptions]
+    ) -> None:
+        self._engine = Engine(engine_config(model, options), MediaPolicy())
+
+    async def __aenter__(self) -> Self:
+        try:
+            await self._started()
+        except BaseException:
+            self._engine.close()
+            raise
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        """Frees the device. Requests still open fail."""
+        await asyncio.to_thread(self._engine.close)
+
+    async def ask(self, question: str, *media: Source, **options: Unpack[ChatOptions]) -> Reply:
+        """One question about any media: paths, URLs, bytes, PIL images or HWC uint8 arrays."""
+        return await self.chat([user_message(question, media)], **options)
+
+    async def chat(self, messages: Messages, **options: Unpack[ChatOptions]) -> Reply:
+        """Takes OpenAI's messages and option names. Raises InvalidInput for a bad request."""
+        return await self._engine.complete(await self._prepare(messages, options))
+
+    async def stream(
+        self, messages: Messages, **options: Unpack[ChatOptions]
+    ) -> AsyncGenerator[Delta, None]:
+        """As `chat`, piece by piece. Closing it stops the model."""
+        async with aclosing(
+            self._engine.generate(await self._prepare(messages, options))
+        ) as deltas:
+            async for delta in deltas:
+                yield delta
+
+    async def _prepare(self, messages: Messages, options: ChatOptions) -> Job:
+        await self._started()
+        return await self._engine.prepare(messages, options)
+
+    async def _started(self) -> None:
+        if self._engine.problem:
+            await asyncio.to_thread(self._engine.start)
+
+
+class VLM:
+    """A loaded model. `model` is a hub id or a folder.
+
+    Calls from several threads share the device's batch.
+    """
+
+    def __init__(
+        self, model: str | os.PathLike[str] | None = None, **options: Unpack[EngineOptions]
+    ) -> None:
+        self._model = AsyncVLM(model, **options)
+        self._model._engine.start()
+        # A loop of its own, so that it also works where the caller's is running, as in a notebook.
+        # It outlives `close`, so that calls under way end with an error and do not hang.
+        self._loop = asyncio.new_event_loop()
+        Thread(target=_run_loop, args=(self._loop,), name="vlm-loop", daemon=True).start()
+        weakref.finalize(self, self._loop.call_soon_threadsafe, self._loop.stop)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Frees the device. Requests still open fail."""
+        self._model._engine.close()
+
+    def ask(self, question: str, *media: Source, **options: Unpack[ChatOptions]) -> Reply:
+        """One question about any media: paths, URLs, bytes, PIL images or HWC uint8 arrays."""
+        return self._wait(self._model.ask(question, *media, **options))
+
+    def chat(self, messages: Messages, **options: Unpack[ChatOptions]) -> Reply:
+        """Takes OpenAI's messages and option names. Raises InvalidInput for a bad request."""
+        return self._wait(self._model.chat(messages, **options))
+
+    def stream(
+        self, messages: Messages, **options: Unpack[ChatOptions]
+    ) -> Generator[Delta, None, None]:
+        """As `chat`, piece by piece. Leaving the loop stops the model."""
+        return self._each(self._model.stream(messages, **options))
+
+    def _wait(self, work: Awaitable[Result]) -> Result:
+        async def run() -> Result:
+            return await work
+
+        future = asyncio.run_coroutine_threadsafe(run(), self._loop)
+        try:
+            return future.result()
+        finally:
+            future.cancel()  # on Ctrl-C
+
+    def _each(self, source: AsyncGenerator[Result, None]) -> Generator[Result, None, None]:
+        """Once `source` is dropped, the loop closes it."""
+        while (value := self._wait(anext(source, None))) is not None:
+            yield value
+
+
+def _run_loop(loop: asyncio.AbstractEventLoop) -> None:
+    loop.run_forever()
+    loop.close()

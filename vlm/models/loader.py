@@ -1,0 +1,111 @@
+"""Builds a model from a checkpoint's tensors, strictly, or from random ones."""
+
+import math
+from collections.abc import Iterable
+from importlib import import_module
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from vlm.backends import Backend
+from vlm.checkpoint import Checkpoint
+from vlm.errors import LoadError
+from vlm.layers.weights import TensorSource, Weights
+from vlm.models.model import Model
+from vlm.models.registry import family_of
+
+# Buffers that some checkpoints store, though they follow from the config.
+_DERIVED = (".inv_freq", ".position_ids")
+
+
+class StoredTensors:
+    """The safetensors shards of a checkpoint. Opening them reads only their headers."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._files: dict[str, Any] = {}
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        for shard in checkpoint.shards:
+            path = checkpoint.folder / shard
+            if not path.is_file():
+                pickled = any(checkpoint.folder.glob("pytorch_model*.bin"))
+                hint = "; pickled .bin weights are never loaded" if pickled else ""
+                raise LoadError(f"the weights file {path} is missing{hint}")
+            try:
+                file = safe_open(path, "pt")
+            except (SafetensorError, OSError) as error:
+                raise LoadError(f"the weights file {path} is damaged: {error}") from None
+            for name in file.keys():  # noqa: SIM118 (it is not a dict)
+                if name in self._files:
+                    raise LoadError(f"the tensor {name} is stored twice; once in {shard}")
+                self._files[name] = file
+                self.shapes[name] = tuple(file.get_slice(name).get_shape())
+        self._prefixes = _prefixes(self.shapes)
+
+    def has(self, prefix: str) -> bool:
+        return prefix in self._prefixes
+
+    def read(self, name: str, shape: tuple[int, ...], backend: Backend) -> Tensor:
+        tensor: Tensor = self._files[name].get_tensor(name)
+        return tensor.to(backend.device).to(backend.dtype)
+
+
+class RandomTensors:
+    """Made on the device, at the scale of trained weights."""
+
+    def has(self, prefix: str) -> bool:
+        return False
+
+    def read(self, name: str, shape: tuple[int, ...], backend: Backend) -> Tensor:
+        tensor = torch.empty(shape, dtype=backend.dtype, device=backend.device)
+        is_gain = len(shape) == 1 and name.endswith("weight")
+        return tensor.normal_(mean=float(is_gain), std=0.02)
+
+
+class _Audit:
+    """Notes what a recipe asks for, and checks it against `stored` if there is a checkpoint."""
+
+    def __init__(self, stored: dict[str, tuple[int, ...]] | None) -> None:
+        self._stored, self._prefixes = stored, _prefixes(stored or ())
+        self.taken: dict[str, tuple[int, ...]] = {}
+
+    def has(self, prefix: str) -> bool:
+        return prefix in self._prefixes
+
+    def read(self, name: str, shape: tuple[int, ...], backend: Backend) -> Tensor:
+        if self._stored is not None:
+            if name not in self._stored:
+                raise LoadError(f"the checkpoint lacks the tensor {name}")
+            if self._stored[name] != shape:
+                found, wanted = list(self._stored[name]), list(shape)
+                raise LoadError(f"the tensor {name} is {found}, but the config makes it {wanted}")
+        self.taken[name] = shape
+        return torch.empty(shape, dtype=backend.dtype, device="meta")
+
+
+def audit(checkpoint: Checkpoint, stored: dict[str, tuple[int, ...]] | None) -> int:
+    """Builds the model without memory, and returns its number of parameters.
+
+    Raises LoadError unless the recipe takes exactly the `stored` names and shapes.
+    """
+    source = _Audit(stored)
+    build(checkpoint, source, Backend(torch.device("meta"), torch.float32))
+    unused = [x for x in stored or () if x not in source.taken and not x.endswith(_DERIVED)]
+    if unused:
+        others = f" and {len(unused) - 1} more" if unused[1:] else ""
+        raise LoadError(f"the model has no use for the checkpoint's tensor {unused[0]}{others}")
+    return sum(math.prod(shape) for shape in source.taken.values())
+
+
+def build(checkpoint: Checkpoint, source: TensorSource, backend: Backend) -> Model:
+    recipe = import_module(f"vlm.models.{family_of(checkpoint).recipe}")
+    try:
+        model: Model = recipe.build(checkpoint, Weights(source, backend))
+    except KeyError as error:
+        raise LoadError(f"the config files in {checkpoint.folder} lack {error}") from None
+    return model
+
+
+def _prefixes(names: Iterable[str]) -> set[str]:
+    return {name.rsplit(".", cut)[0] for name in names for cut in range(name.count(".") + 1)}

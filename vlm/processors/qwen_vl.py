@@ -1,0 +1,65 @@
+"""Qwen-VL takes a picture at its own size and shape, rounded to whole tokens."""
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+
+from vlm.checkpoint import Checkpoint
+from vlm.errors import InvalidInput
+from vlm.inputs import MediaItem, Modality, SeenMedia
+from vlm.processors.base import LazyItem, Run, View, digest_of, still_frames
+from vlm.processors.media.pictures import Picture
+from vlm.processors.options import MediaOptions
+
+_LOW_DETAIL_TOKENS = 256
+
+
+def fit(size: tuple[int, int], unit: int, least: int, most: int) -> tuple[int, int]:
+    """Sides that are multiples of `unit`, close to the shape of `size`, with an area in bounds."""
+    area = size[0] * size[1]
+    across, down = (round(side / unit) for side in size)
+    if across * down * unit**2 > most:
+        across, down = (max(1, math.floor(side / math.sqrt(area / most) / unit)) for side in size)
+    elif across * down * unit**2 < least:
+        across, down = (math.ceil(side * math.sqrt(least / area) / unit) for side in size)
+    # A strip is at least one token thick, so only its length can give way.
+    tokens = max(1, most // unit**2)
+    if across >= down:
+        return min(across, max(1, tokens // down)) * unit, down * unit
+    return across * unit, min(down, max(1, tokens // across)) * unit
+
+
+class QwenProcessor:
+    placeholders: Mapping[Modality, str] = {"image": "<|image_pad|>"}
+    tiles = False
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        config = checkpoint.image_config
+        self._patch, self._merge = config.get("patch_size", 14), config.get("merge_size", 2)
+        self._unit: int = self._patch * self._merge
+        limits = {**config.get("size", {}), **config}
+        self._least: int = limits.get("min_pixels") or limits.get("shortest_edge", 56 * 56)
+        self._most: int = limits.get("max_pixels") or limits.get("longest_edge", 1280 * 28 * 28)
+
+    def picture(self, picture: Picture, options: MediaOptions) -> View:
+        size = fit(picture.size, self._unit, *self._bounds(options))
+        rows, columns = size[1] // self._unit, size[0] // self._unit
+        grid = (1, rows * self._merge, columns * self._merge)
+        item = MediaItem("image", digest_of(picture.digest, size), size, grid, rows * columns)
+        source = LazyItem(item, lambda: still_frames(picture, size))
+        offsets = np.indices((1, rows, columns)).reshape(3, -1)
+        run = Run(source, self.placeholders["image"], item.tokens, offsets=offsets)
+        return View([run], SeenMedia("image", item.tokens, picture.size, size))
+
+    def _bounds(self, options: MediaOptions) -> tuple[int, int]:
+        """A bound that the caller gave pushes the checkpoint's other one aside."""
+        least, most = options.get("min_pixels"), options.get("max_pixels")
+        if options.get("detail") == "low":
+            most = min(most or self._most, _LOW_DETAIL_TOKENS * self._unit**2)
+        if most and most < self._unit**2:
+            raise InvalidInput(f"max_pixels is {most}, but one token covers {self._unit**2} pixels")
+        if least and most and least > most:
+            raise InvalidInput(f"min_pixels is {least}, but at most {most} pixels are allowed")
+        most = most or max(self._most, 2 * (least or 0))
+        return least or min(self._least, most), most

@@ -1,0 +1,107 @@
+"""SmolVLM takes a picture as square tiles, followed by the whole of it in one more."""
+
+import math
+from collections.abc import Mapping
+from itertools import product
+
+import numpy as np
+from PIL import Image
+
+from vlm.checkpoint import Checkpoint
+from vlm.errors import InvalidInput
+from vlm.inputs import MediaItem, Modality, SeenMedia
+from vlm.processors.base import LazyItem, Run, View, digest_of
+from vlm.processors.media.pictures import Picture
+from vlm.processors.options import MediaOptions
+
+_FENCE, _WHOLE, _FILL = "<fake_token_around_image>", "<global-img>", "<image>"
+
+Size = tuple[int, int]
+
+
+class SmolProcessor:
+    placeholders: Mapping[Modality, str] = {"image": _FILL}
+    tiles = True
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        config, model = checkpoint.image_config, checkpoint.config
+        self._tile: int = config["max_image_size"]["longest_edge"]
+        self._longest: int = config["size"]["longest_edge"]
+        self._splits: bool = config.get("do_image_splitting", True)
+        self._filter = Image.Resampling(config.get("resample", Image.Resampling.LANCZOS))
+        self._patches: int = self._tile // model["vision_config"].get("patch_size", 32)
+        self._tokens: int = (self._patches // model.get("scale_factor", 2)) ** 2
+
+    def picture(self, picture: Picture, options: MediaOptions) -> View:
+        scaled, canvas = self._sizes(picture.size, options)
+        columns, rows = (side // self._tile for side in canvas)
+        count = rows * columns + 1 if rows * columns > 1 else 1
+        item = MediaItem(
+            "image",
+            digest_of(picture.digest, scaled, canvas),
+            (self._tile, self._tile),
+            (count, self._patches, self._patches),
+            count * self._tokens,
+        )
+        source = LazyItem(item, lambda: self._cut(picture.decode(), scaled, canvas))
+        runs = [Run(source, _FILL, self._tokens, i * self._tokens) for i in range(count)]
+        layout: list[str | Run] = []
+        for run, (row, column) in zip(
+            runs[:-1], product(range(rows), range(columns)), strict=False
+        ):
+            layout += [
+                f"{_FENCE}<row_{row + 1}_col_{column + 1}>",
+                run,
+                "\n" * (column == columns - 1),
+            ]
+        layout += ["\n" * (count > 1) + _FENCE + _WHOLE, runs[-1], _FENCE]
+        return View(layout, SeenMedia("image", item.tokens, picture.size, canvas))
+
+    def _sizes(self, size: Size, options: MediaOptions) -> tuple[Size, Size]:
+        """The picture is scaled to the first size, then stretched to the second: whole tiles."""
+        tile = self._tile
+        least, most = options.get("min_pixels") or 0, options.get("max_pixels") or math.inf
+        if most < tile**2:
+            raise InvalidInput(f"max_pixels is {most}, but this model's one tile has {tile**2}")
+        if options.get("detail") == "low" or not self._splits:
+            scaled, canvas = _scaled(size, self._longest), (tile, tile)
+        else:
+            for longest in (*range(self._longest, tile, -tile), tile):
+                scaled = _scaled(size, longest)
+                canvas = _in_whole_tiles(scaled, tile)
+                if math.prod(canvas) <= most:
+                    break
+        if math.prod(canvas) < least:
+            raise InvalidInput(
+                f"min_pixels is {least}, but this model takes it at {canvas[0]}x{canvas[1]}"
+            )
+        return scaled, canvas
+
+    def _cut(self, image: Image.Image, scaled: Size, canvas: Size) -> np.ndarray:
+        """Lanczos has no form on the device, so tiles are made here."""
+        tile = self._tile
+        image = image.resize(scaled, self._filter).resize(canvas, self._filter)
+        if canvas == (tile, tile):
+            return np.asarray(image)[None]
+        tiles = np.asarray(image).reshape(-1, tile, canvas[0] // tile, tile, 3).swapaxes(1, 2)
+        whole = np.asarray(image.resize((tile, tile), self._filter))
+        return np.concatenate([tiles.reshape(-1, tile, tile, 3), whole[None]])
+
+
+def _scaled(size: Size, longest: int) -> Size:
+    """The shorter side is made even."""
+    shorter = _shorter_side(size, longest)
+    shorter = max(1, shorter + shorter % 2)
+    return (longest, shorter) if size[0] >= size[1] else (shorter, longest)
+
+
+def _in_whole_tiles(size: Size, tile: int) -> Size:
+    longest = math.ceil(max(size) / tile) * tile
+    shorter = math.ceil(_shorter_side(size, longest) / tile) * tile
+    return (longest, shorter) if size[0] >= size[1] else (shorter, longest)
+
+
+def _shorter_side(size: Size, longest: int) -> int:
+    """With the same floating-point steps as the publisher, since a pixel can add a row of tiles."""
+    aspect = size[0] / size[1]
+    return int(longest / aspect if size[0] >= size[1] else longest * aspect)

@@ -1,0 +1,91 @@
+"""Renders a checkpoint's chat template, so that only the template can emit control tokens.
+
+Callers' text goes in with a mark after each character that could open a control token. No control
+token can then be found in it, however the template cuts or joins it. The marks come out again
+just before the text is tokenized.
+"""
+
+import json
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from datetime import datetime
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from vlm.checkpoint import Checkpoint
+from vlm.errors import InvalidInput, LoadError
+from vlm.processors.tokenizer import Tokenizer
+
+_MARK = "\ufdd0"  # a noncharacter; where a caller's text has it, it is doubled
+_MARKED = re.compile(f"{_MARK}({_MARK}?)")
+
+
+class Template:
+    def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer) -> None:
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+        )
+        environment.filters["tojson"] = _to_json
+        environment.globals["raise_exception"] = _refuse
+        environment.globals["strftime_now"] = lambda form: datetime.now().strftime(form)
+        # These tags only tell a trainer which tokens are the assistant's.
+        source = re.sub(
+            r"{%(-?)\s*generation\s*(-?)%}", r"{%\1 if true \2%}", checkpoint.chat_template
+        )
+        source = re.sub(r"{%(-?)\s*endgeneration\s*(-?)%}", r"{%\1 endif \2%}", source)
+        try:
+            self._template = environment.from_string(source)
+        except jinja2.TemplateError as error:
+            raise LoadError(f"the checkpoint's chat template is broken: {error}") from None
+        self.named_tokens: dict[str, str] = {
+            name: token["content"] if isinstance(token, dict) else token
+            for name, token in checkpoint.tokenizer_config.items()
+            if name.endswith("_token") and isinstance(token, str | dict)
+        }
+        self._tokenizer = tokenizer
+        controls = tokenizer.controls
+        self._control = re.compile(f"({_any_of(controls)})")
+        opener = _any_of({name[0] for name in controls} - {_MARK})
+        visible = _any_of(name for name, i in controls.items() if i not in tokenizer.special_ids)
+        self._opener = re.compile(f"(?:{opener})(?!{_MARK})")
+        self._hidden_opener = re.compile(f"(?!{visible})(?:{opener})(?!{_MARK})")
+
+    def protect(self, text: str, own_words: bool = False) -> str:
+        """The model's `own_words` keep the control tokens that replies show, such as <think>."""
+        try:
+            text.encode()
+        except UnicodeEncodeError:
+            raise InvalidInput("the text is not valid Unicode: it has a lone surrogate") from None
+        opener = self._hidden_opener if own_words else self._opener
+        return opener.sub(rf"\g<0>{_MARK}", text.replace(_MARK, 2 * _MARK))
+
+    def render(self, messages: list[dict[str, Any]], variables: Mapping[str, object]) -> str:
+        """All text of the caller's in the arguments must have been through `protect`."""
+        try:
+            return self._template.render({**self.named_tokens, **variables, "messages": messages})
+        except InvalidInput:
+            raise
+        except Exception as error:  # a template is a program, and can raise anything
+            raise InvalidInput(f"the model's chat template failed: {error}", "messages") from None
+
+    def token_ids(self, rendered: str) -> Iterator[int]:
+        for i, piece in enumerate(self._control.split(rendered)):
+            if i % 2:
+                yield self._tokenizer.controls[piece]
+            elif piece:
+                yield from self._tokenizer.encode(_MARKED.sub(r"\1", piece))
+
+
+def _any_of(texts: Iterable[str]) -> str:
+    return "|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)"
+
+
+def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
+    """Jinja's own filter escapes HTML. Escaping to ASCII would spell the marks out."""
+    return json.dumps(value, ensure_ascii=False, **options)
+
+
+def _refuse(reason: str) -> NoReturn:
+    raise InvalidInput(f"the model's chat template refuses the messages: {reason}", "messages")

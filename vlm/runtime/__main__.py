@@ -1,0 +1,41 @@
+"""The worker's entry: `python -m vlm.runtime FD LOG_LEVEL`. FD is its end of the socket."""
+
+import logging
+import os
+import socket
+import sys
+from queue import SimpleQueue
+from threading import Thread
+
+from vlm.wire import Channel, ToWorker
+
+
+def listen(channel: Channel[ToWorker], inbox: SimpleQueue[ToWorker]) -> None:
+    """Ends the process the moment that the front is gone, whatever it is doing."""
+    try:
+        while True:
+            inbox.put(channel.receive())
+    except EOFError:
+        os._exit(0)
+    except BaseException:
+        logging.exception("the worker could not read a message")
+        os._exit(1)
+
+
+def main() -> None:
+    logging.basicConfig(format="vlm: %(message)s")
+    logging.getLogger("vlm").setLevel(int(sys.argv[2]))
+    channel: Channel[ToWorker] = Channel(socket.socket(fileno=int(sys.argv[1])), ToWorker)
+    inbox: SimpleQueue[ToWorker] = SimpleQueue()
+    Thread(target=listen, args=(channel, inbox), daemon=True).start()
+
+    from vlm.runtime.worker import run  # torch takes seconds to import, so listen first
+
+    try:
+        run(channel, inbox)
+    except ConnectionError:
+        os._exit(0)
+
+
+if __name__ == "__main__":
+    main()

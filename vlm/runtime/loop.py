@@ -1,0 +1,59 @@
+"""The one loop. While the device runs a step, the host plans and launches the next."""
+
+import logging
+from collections.abc import Callable
+
+import torch
+
+from vlm.runtime.runner import Runner
+from vlm.runtime.sampler import Sampled
+from vlm.scheduler.scheduler import Scheduler
+from vlm.step import Progress, StepPlan
+
+log = logging.getLogger("vlm")
+
+
+class Loop:
+    def __init__(
+        self, scheduler: Scheduler, runner: Runner, report: Callable[[list[Progress]], None]
+    ) -> None:
+        self.scheduler, self.runner, self._report = scheduler, runner, report
+        self._in_flight: tuple[StepPlan, Sampled] | None = None
+
+    def turn(self) -> bool:
+        """Launches a step, or finishes one, or both. False if there was nothing to do."""
+        if self._in_flight and self._in_flight[1].download.ready():
+            self._land()
+        plan = self.scheduler.plan()
+        if plan is None:
+            return self._land()
+        try:
+            logits = self.runner.forward(plan)
+            # The device now has work queued, so the host can afford to wait for the last step.
+            # Sampling thus always knows every token before its own.
+            self._land()
+            self._in_flight = plan, self.runner.sample(plan, logits)
+        except Exception as error:
+            self._fail(plan, error)
+        return True
+
+    def _land(self) -> bool:
+        if self._in_flight is None:
+            return False
+        (plan, sampled), self._in_flight = self._in_flight, None
+        if progress := self.scheduler.commit(plan, sampled.wait()):
+            self._report(progress)
+        return True
+
+    def _fail(self, plan: StepPlan, error: Exception) -> None:
+        """Ends the step's requests and no others. If the device is lost, so is the worker."""
+        self.runner.backend.synchronize()
+        self._land()
+        if isinstance(error, torch.OutOfMemoryError):
+            reason = "the device ran out of memory; try again, or send less media"
+            log.error("a step ran out of device memory")
+        else:
+            reason = f"the step failed with {type(error).__name__}; the log has the details"
+            log.error("a step failed", exc_info=error)
+        self.runner.features.forget(item.digest for item in plan.encode)
+        self._report(self.scheduler.fail(plan, reason))

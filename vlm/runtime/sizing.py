@@ -1,0 +1,92 @@
+"""Shares the device's memory among weights, working space, features and the KV pool."""
+
+import math
+from dataclasses import dataclass
+
+from vlm.backends import Backend
+from vlm.config import EngineConfig, format_bytes
+from vlm.errors import LoadError
+from vlm.models.model import Model
+from vlm.scheduler.scheduler import Budgets
+
+_LARGEST_SLICE = 16384  # tokens: Qwen's 12.8 megapixels, the most that any family asks for
+_SMALLEST_POOL = 512  # tokens
+_CPU_POOL = 1 << 30  # bytes, unless --max-model-len needs more
+_KERNEL_SPACE = 600 << 20  # bytes, for graphs and the workspaces of attention
+_SAMPLER_BYTES = 16  # for each seat and word: logits, their float32 copies, and penalty counts
+
+
+@dataclass(frozen=True)
+class Sizes:
+    budgets: Budgets
+    max_model_len: int
+    slice_tokens: int  # the most that the tower takes at once
+
+
+def room(backend: Backend, max_memory: int | None) -> int:
+    """The bytes that this process may still take."""
+    free = backend.free_memory()
+    if backend.is_gpu:  # leave some for fragmentation and the display
+        free -= backend.total_memory() // 20
+    return free if max_memory is None else min(free, max_memory - backend.used_memory())
+
+
+def check_weights_fit(backend: Backend, config: EngineConfig, parameters: int) -> None:
+    needed, left = parameters * backend.dtype.itemsize, room(backend, config.max_memory)
+    if needed > left:
+        raise LoadError(
+            f"too little memory: the weights need {format_bytes(needed)}, and "
+            f"{format_bytes(max(left, 0))} is available {_where(backend, config)}"
+        )
+
+
+def choose_sizes(backend: Backend, config: EngineConfig, model: Model) -> Sizes:
+    """Call it once the weights are loaded."""
+    decoder, tuning, item = model.decoder.config, config.tuning, backend.dtype.itemsize
+    wanted = config.max_model_len or decoder.max_positions
+    if wanted > decoder.max_positions:
+        raise LoadError(f"max_model_len is {wanted}, but the model's is {decoder.max_positions}")
+    seats = config.max_running or (256 if backend.is_gpu else 16)
+    step_tokens = tuning.step_tokens or max(2048, 2 * seats)
+    left = max(room(backend, config.max_memory), 0)
+
+    # The tower and the decoder take turns, so they share their working space.
+    work = step_tokens * (3 * decoder.mlp_width + 8 * decoder.width) * item
+    slice_tokens = feature_tokens = 0
+    if model.tower:
+        each, feature = model.tower.work_per_token * item, model.tower.feature_width * item
+        slice_tokens = max(1, min(_LARGEST_SLICE, wanted, left // 2 // each))
+        work = max(work, slice_tokens * each)
+        share = min(left // 32, 1 << 30 if backend.is_gpu else 1 << 28) // feature
+        feature_tokens = tuning.feature_tokens or max(slice_tokens, share)
+        work += feature_tokens * feature
+    work += _KERNEL_SPACE if backend.is_gpu else 0
+    left -= work + seats * decoder.vocab_size * _SAMPLER_BYTES
+
+    per_token = decoder.layers * math.prod(decoder.attention.cache_shape(1, 1)) * item
+    if not backend.is_gpu:
+        left = min(left, max(_CPU_POOL, ((config.max_model_len or 0) + 64) * per_token))
+    tokens = tuning.kv_tokens or max(0, min(left // per_token, seats * (wanted + 64)))
+    pages = tokens // tuning.page_size
+    tokens = pages * tuning.page_size
+    least = config.max_model_len or min(wanted, tuning.kv_tokens or _SMALLEST_POOL)
+    if tokens < least:
+        raise LoadError(
+            f"too little memory: beside the weights there is room for {tokens} tokens of context "
+            f"{_where(backend, config)}, and {least} are needed; "
+            "lower max_model_len or max_running, or free some memory"
+        )
+    budgets = Budgets(
+        seats=seats,
+        pages=pages + 1,  # with the scratch page
+        page_size=tuning.page_size,
+        step_tokens=step_tokens,
+        encode_tokens=2 * step_tokens,
+        feature_tokens=feature_tokens,
+    )
+    return Sizes(budgets, min(wanted, tokens), min(slice_tokens, feature_tokens))
+
+
+def _where(backend: Backend, config: EngineConfig) -> str:
+    limit = f" within max_memory of {format_bytes(config.max_memory)}" if config.max_memory else ""
+    return f"on the {backend.name}{limit}"

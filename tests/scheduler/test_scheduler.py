@@ -1,0 +1,215 @@
+"""Random workloads against a fake device that records what each slot holds."""
+
+import random
+from collections import defaultdict, deque
+
+import numpy as np
+import pytest
+
+from vlm.inputs import MediaItem, Prompt, Request, Sampling, Span
+from vlm.scheduler.scheduler import Budgets, Scheduler
+from vlm.step import SCRATCH_PAGE, StepResult
+
+STOP = 0
+
+
+def fold(state, token):
+    """Like a key and a value, the result depends on the token and on all before it."""
+    return hash((state, token))
+
+
+def next_token(state):
+    return state % 23
+
+
+def make_prompt(pieces):
+    """A piece is a list of token ids, or (an item's name, its tokens, in how many spans)."""
+    ids, keys, items, spans = [], [], [], []
+    for piece in pieces:
+        if isinstance(piece, list):
+            ids, keys = ids + piece, keys + piece
+            continue
+        name, tokens, parts = piece
+        items.append(MediaItem("image", bytes([name]) * 32, (1, 1), (1, 1, 1), tokens))
+        for part in range(parts):
+            length = tokens // parts
+            spans.append(Span(len(ids), length, len(items) - 1, part * length))
+            ids, keys = [*ids, *[99] * length, 98], [*keys, *[items[-1].key] * length, 98]
+    positions = np.tile(np.arange(len(ids)), (3, 1))
+    return Prompt(np.array(ids), np.array(keys), positions, tuple(items), tuple(spans))
+
+
+def brute_force(request):
+    inputs = request.prompt.token_ids.tolist()
+    for span in request.prompt.spans:
+        digest = request.prompt.items[span.item].digest
+        inputs[span.start : span.end] = [(digest, span.first_row + i) for i in range(span.length)]
+    state, output = 0, []
+    for each in inputs:
+        state = fold(state, each)
+    while len(output) < request.sampling.max_tokens and STOP not in output:
+        output.append(next_token(state))
+        state = fold(state, output[-1])
+    return output
+
+
+class Device:
+    def __init__(self, budgets):
+        self.budgets, self.slots, self.features, self.last_tokens = budgets, {}, {}, {}
+        self.encoded = []
+
+    def run(self, plan):
+        budgets, size = self.budgets, self.budgets.page_size
+        assert sum(c.end - c.start for c in plan.chunks) <= max(budgets.step_tokens, budgets.seats)
+        assert len({chunk.seat for chunk in plan.chunks}) == len(plan.chunks)
+        for digest in plan.evict:
+            del self.features[digest]
+        for item in plan.encode:
+            assert item.digest not in self.features
+            self.features[item.digest] = item.tokens
+            self.encoded.append(item.digest[0])
+        assert sum(self.features.values()) <= budgets.feature_tokens
+        assert len(plan.encode) < 2 or sum(i.tokens for i in plan.encode) <= budgets.encode_tokens
+
+        tokens = {}
+        for chunk in plan.chunks:
+            assert len(chunk.pages) == -(-chunk.end // size) and SCRATCH_PAGE not in chunk.pages
+            assert np.array_equal(np.ravel(chunk.positions)[-1:], [chunk.end - 1])
+            decodes = chunk.token_ids is None
+            inputs = [self.last_tokens[chunk.seat]] if decodes else chunk.token_ids.tolist()
+            for rows in chunk.features:
+                assert rows.first_row + rows.length <= self.features[rows.digest]
+                for i in range(rows.length):
+                    inputs[rows.offset + i] = (rows.digest, rows.first_row + i)
+            slots = [(chunk.pages[i // size], i % size) for i in range(chunk.end)]
+            state = 0
+            for slot in slots[: chunk.start]:  # each must follow from those before it
+                token, held = self.slots[slot]
+                state = fold(state, token)
+                assert held == state
+            for slot, token in zip(slots[chunk.start :], inputs, strict=True):
+                self.slots[slot] = token, (state := fold(state, token))
+            if chunk.sampling:
+                self.last_tokens[chunk.seat] = next_token(state)
+                tokens[chunk.id] = [next_token(state)]
+        return StepResult(tokens)
+
+
+def assert_empty(scheduler):
+    pool, features = scheduler.pool, scheduler.features
+    assert not scheduler.running and not scheduler.waiting
+    assert sorted(scheduler._seats) == list(range(scheduler.budgets.seats))
+    assert features.available == features.capacity
+    assert sorted(pool.take(pool.available)) == list(range(1, scheduler.budgets.pages))
+
+
+def random_request(rng, request_id, capacity):
+    items = [(1, 4, 1), (2, 4, 1), (3, 9, 3), (4, 12, 1), (5, 2, 2)]
+    texts = [[1, 2, 3, 4, 5], [1, 2, 3], [6], [7, 7, 7, 7, 7, 7, 7, 7]]
+    while True:
+        prompt = make_prompt(rng.choices(items + texts, k=rng.randint(1, 4)))
+        if len(prompt) < capacity:
+            limit = rng.randint(1, min(20, capacity - len(prompt)))
+            return Request(request_id, prompt, Sampling(limit, frozenset([STOP])))
+
+
+def simulate(seed):
+    rng = random.Random(seed)
+    size, tokens = rng.choice([1, 2, 4]), rng.choice([24, 40, 120])
+    budgets = Budgets(
+        seats=rng.randint(1, 6),
+        pages=tokens // size + 1,
+        page_size=size,
+        step_tokens=rng.choice([3, 8, 32]),
+        encode_tokens=rng.choice([1, 16]),
+        feature_tokens=rng.choice([12, 17, 40]),
+    )
+    scheduler, device, overlap = Scheduler(budgets), Device(budgets), rng.choice([0, 0.5, 1])
+    requests = [random_request(rng, i, tokens) for i in range(30)]
+    arrivals, in_flight = deque(requests), deque()
+    outputs, ended, cut = defaultdict(list), set(), set()
+
+    def take(progress):
+        for each in progress:
+            assert each.id not in ended | cut
+            outputs[each.id] += each.tokens
+            if each.finish_reason or each.error:
+                (cut if each.error else ended).add(each.id)
+
+    def land():
+        plan = in_flight.popleft()  # it runs as late as it can, after all that came since
+        take(scheduler.commit(plan, device.run(plan)))
+
+    while arrivals or scheduler.waiting or scheduler.running:
+        while arrivals and rng.random() < 0.3:
+            scheduler.add(arrivals.popleft())
+        if rng.random() < 0.05 and (victim := rng.randrange(30)) < 30 - len(arrivals):
+            scheduler.abort(victim)
+            cut |= {victim} - ended
+        if in_flight and rng.random() >= overlap:
+            land()
+        plan = scheduler.plan()
+        assert plan or in_flight or not (scheduler.waiting or scheduler.running), "stuck"
+        if in_flight:
+            land()
+        if plan and rng.random() < 0.01:
+            for digest in plan.evict:
+                del device.features[digest]
+            take(scheduler.fail(plan, "out of memory"))
+        elif plan:
+            in_flight.append(plan)
+
+    assert not in_flight and ended | cut == set(range(30))
+    for request in requests:
+        expected, output = brute_force(request), outputs[request.id]
+        assert output == (expected if request.id in ended else expected[: len(output)])
+    assert_empty(scheduler)
+    return scheduler.preemptions, len(cut), len(ended)
+
+
+@pytest.mark.parametrize("batch", range(4))
+def test_random_workloads(batch):
+    totals = np.sum([simulate(seed) for seed in range(100 * batch, 100 * batch + 100)], axis=0)
+    assert totals.min() > 50, "preemption, aborts and plain endings must all have been tried"
+
+
+class TestCaches:
+    def setup_method(self):
+        budgets = Budgets(4, 41, 2, step_tokens=64, encode_tokens=64, feature_tokens=16)
+        self.scheduler, self.device = Scheduler(budgets), Device(budgets)
+
+    def run(self, *prompts):
+        """Returns each prompt's cached tokens."""
+        cached, self.steps = {}, 0
+        for i, pieces in enumerate(prompts):
+            self.scheduler.add(Request(i, make_prompt(pieces), Sampling(1)))
+        while plan := self.scheduler.plan():
+            progress = self.scheduler.commit(plan, self.device.run(plan))
+            cached |= {each.id: each.cached_tokens for each in progress}
+            self.steps += 1
+        return [cached[i] for i in range(len(prompts))]
+
+    def test_another_picture_shares_only_the_text_before_it(self):
+        self.run([[1, 2, 3, 4], (1, 8, 1), [5]])
+        assert self.run([[1, 2, 3, 4], (2, 8, 1), [5]], [[1, 2, 3, 4], (1, 8, 1), [6]]) == [4, 12]
+
+    def test_an_item_inside_a_cached_prefix_is_not_encoded(self):
+        self.run([(1, 8, 1), [5]], [(2, 16, 1)])
+        assert bytes([1]) * 32 not in self.device.features
+        assert self.run([(1, 8, 1), [6]]) == [8]
+        assert self.device.encoded == [1, 2]
+
+    def test_features_serve_a_picture_after_other_text(self):
+        assert self.run([[1], (1, 8, 1)]) == self.run([[2], (1, 8, 1)]) == [0]
+        assert self.device.encoded == [1]
+
+    def test_requests_are_encoded_together(self):
+        self.run([(1, 4, 1)], [(2, 4, 1)], [[7], (1, 4, 1)])
+        assert (self.steps, self.device.encoded) == (1, [1, 2])
+
+    def test_the_least_recently_used_pages_go_first(self):
+        old, used, large = [[1] * 21], [[2] * 21], [[3] * 59]
+        self.run(used, old)
+        self.run(used)
+        self.run(large)
+        assert self.run(used) + self.run(old) == [20, 0]

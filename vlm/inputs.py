@@ -7,6 +7,7 @@ import numpy as np
 from msgspec import Struct
 
 Modality = Literal["image", "video", "audio"]
+Coordinates = Literal["pixels", "thousandths", "fractions"]  # pixels are those that it saw
 
 
 class MediaItem(Struct, frozen=True, eq=False):

@@ -1,6 +1,8 @@
 """What callers get back."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+import numpy as np
 
 from vlm.inputs import SeenMedia
 
@@ -10,6 +12,7 @@ class Usage:
     prompt_tokens: int  # with the media's
     completion_tokens: int
     cached_tokens: int  # of the prompt's, those that were not computed again
+    reasoning_tokens: int = 0  # of the completion's, those spent on thinking
 
 
 @dataclass(frozen=True)
@@ -24,20 +27,50 @@ class TokenLogprob:
 
 
 @dataclass(frozen=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments: str  # a JSON object
+
+
+@dataclass(frozen=True)
+class Region:
+    """A box or a point of the answer, in pixels of the picture as a person sees it."""
+
+    label: str | None
+    box: tuple[int, int, int, int] | None  # left, top, right, bottom
+    point: tuple[int, int] | None
+    media: int  # an index into Reply.media
+
+
+@dataclass(frozen=True)
 class Reply:
     text: str
-    token_ids: list[int]  # with the end token, if the model wrote one
+    token_ids: list[int]  # with the thinking, and the end token if the model wrote one
     logprobs: list[TokenLogprob] | None
-    finish_reason: str
+    finish_reason: str  # stop, length, tool_calls or repetition
     usage: Usage
     media: list[SeenMedia]
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    regions: list[Region] = field(default_factory=list)  # only with `grounding`
+    alternatives: "list[Reply]" = field(default_factory=list)  # the other n - 1, outside streams
 
 
 @dataclass(frozen=True)
 class Delta:
-    """What is new since the last one. Only a stream's last delta has the `reply`."""
+    """What is new since the last one. Only the last delta of each `index` has the `reply`."""
 
     text: str
     token_ids: list[int]
     logprobs: list[TokenLogprob] | None = None
     reply: Reply | None = None
+    reasoning: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()  # each comes whole
+    index: int = 0  # which of the `n` replies it belongs to
+
+
+@dataclass(frozen=True)
+class Embeddings:
+    vectors: np.ndarray  # float32 [inputs, width]
+    prompt_tokens: int

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from vlm.checkpoint import Checkpoint
 from vlm.errors import LoadError
+from vlm.inputs import Coordinates
 from vlm.processors.base import Processor
 from vlm.processors.qwen_vl import QwenProcessor
 from vlm.processors.smolvlm import SmolProcessor
@@ -18,6 +19,8 @@ class Family:
     processor: Callable[[Checkpoint], Processor]
     end_tokens: tuple[str, ...]  # they end a turn, even where no config lists them
     tokenizer: Callable[[Checkpoint], Tokenizer] = JsonTokenizer
+    coordinates: Coordinates = "pixels"  # what the numbers of its boxes and points count
+    thinks: str | None = None  # the mark with which it may start to think unprompted
 
 
 FAMILIES = {

@@ -1,4 +1,4 @@
-"""The arguments that attention and rotary operations take on every backend."""
+"""The arguments that attention, rotary and experts take on every backend."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from typing import Protocol
 import numpy as np
 from torch import Tensor
 
-# (queries [rows, heads, head_dim], one layer's cache) -> [rows, heads, head_dim]
+# (queries [rows, heads, head_dim], one layer's cache) -> [rows, heads, value_dim]
 AttendPaged = Callable[[Tensor, Tensor], Tensor]
 
 
@@ -31,10 +31,15 @@ class AttentionShape:
     kv_heads: int
     head_dim: int
     scale: float
+    latent: int = 0  # if not 0, a token's value is the first so many numbers of its key
+
+    @property
+    def value_dim(self) -> int:
+        return self.latent or self.head_dim
 
     def cache_shape(self, pages: int, page_size: int) -> tuple[int, ...]:
-        """Of one layer: its keys, then its values."""
-        return (2, pages, page_size, self.kv_heads, self.head_dim)
+        """Of one layer: its keys, then its values unless the keys hold them."""
+        return (1 if self.latent else 2, pages, page_size, self.kv_heads, self.head_dim)
 
 
 @dataclass(frozen=True)
@@ -51,6 +56,37 @@ class PagedLayout:
 class PagedAttention(Protocol):
     def plan(self, layout: PagedLayout) -> AttendPaged:
         """Prepares causal attention for all layers of a step. A plan lasts until the next."""
+
+
+@dataclass(frozen=True)
+class Routing:
+    """How a row's scores choose its experts."""
+
+    chosen: int
+    normalize: bool  # the chosen scores are divided by their sum
+    sigmoid: bool = False  # and not softmax. A group then counts its best two, and not its best
+    scale: float = 1.0
+    groups: int = 1  # experts are in so many equal runs, and are chosen from the best few
+    kept_groups: int = 1
+
+
+@dataclass(frozen=True)
+class Router:
+    routing: Routing
+    weight: Tensor  # [experts, width]
+    bias: Tensor | None  # float32 [experts]; it sways the choice, and not the shares
+
+
+@dataclass(frozen=True)
+class Routes:
+    ids: Tensor  # int32 [rows, chosen], distinct within a row
+    shares: Tensor  # float32 [rows, chosen]
+
+
+@dataclass(frozen=True)
+class Experts:
+    gate_up: Tensor  # [experts, 2 * inner, width]
+    down: Tensor  # [experts, width, inner]
 
 
 class Download(Protocol):

@@ -30,15 +30,21 @@ class Linear:
 
     @staticmethod
     def stack(parts: list["Linear"]) -> "Linear":
-        biases = [part.bias for part in parts if part.bias is not None]
-        matrix = torch.cat([part.weight for part in parts])
-        return Linear(parts[0].backend, matrix, torch.cat(biases) if biases else None)
+        backend, matrix = parts[0].backend, torch.cat([part.weight for part in parts])
+        if all(part.bias is None for part in parts):
+            return Linear(backend, matrix)
+        biases = [matrix.new_zeros(len(x.weight)) if x.bias is None else x.bias for x in parts]
+        return Linear(backend, matrix, torch.cat(biases))
 
     @staticmethod
     def from_convolution(weights: Weights, shape: tuple[int, ...], bias: bool) -> "Linear":
         """A convolution whose stride is its size, applied to flattened patches."""
         matrix = weights.take("weight", *shape).flatten(1)
         return Linear(weights.backend, matrix, weights.take("bias", shape[0]) if bias else None)
+
+    def halves(self) -> list["Linear"]:
+        biases = (None, None) if self.bias is None else self.bias.chunk(2)
+        return [Linear(self.backend, *x) for x in zip(self.weight.chunk(2), biases, strict=True)]
 
     def padded(self, inputs: int = 0, outputs: int = 0) -> "Linear":
         """With this many more inputs that are ignored, and outputs that are zero."""

@@ -21,12 +21,14 @@ class GatedMLP:
     @staticmethod
     def load(weights: Weights, width: int, inner: int, bias: bool) -> "GatedMLP":
         spare = -inner % _ALIGNMENT
-        halves = [
-            Linear.load(weights / name, width, inner, bias).padded(outputs=spare)
-            for name in ("gate_proj", "up_proj")
-        ]
+        if weights.has("gate_up_proj"):
+            halves = Linear.load(weights / "gate_up_proj", width, 2 * inner, bias).halves()
+        else:
+            halves = [
+                Linear.load(weights / x, width, inner, bias) for x in ("gate_proj", "up_proj")
+            ]
         down = Linear.load(weights / "down_proj", inner, width, bias).padded(inputs=spare)
-        return GatedMLP(Linear.stack(halves), down)
+        return GatedMLP(Linear.stack([half.padded(outputs=spare) for half in halves]), down)
 
     def __call__(self, x: Tensor) -> Tensor:
         return self.down(self.gate_up.gated(x))

@@ -17,13 +17,21 @@ class Rotary:
     """Frequency j is driven by the position on axis `axes[j]`."""
 
     def __init__(
-        self, backend: Backend, rates: np.ndarray, axes: Sequence[int], pairwise: bool = False
+        self,
+        backend: Backend,
+        rates: np.ndarray,
+        axes: Sequence[int],
+        pairwise: bool = False,
+        gain: float = 1.0,
     ) -> None:
         self._rates = backend.upload(rates)
         self._axes = backend.upload(np.array(axes, np.int64))
-        self._pairwise = pairwise
+        self._pairwise, self._gain = pairwise, gain
 
     def __call__(self, positions: Tensor) -> Angles:
         """`positions` is [axes, rows]."""
         turns = positions.T.index_select(1, self._axes) * self._rates
-        return Angles(turns.cos(), turns.sin(), self._pairwise)
+        cos, sin = turns.cos(), turns.sin()
+        if self._gain != 1:
+            cos, sin = cos * self._gain, sin * self._gain
+        return Angles(cos, sin, self._pairwise)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Protocol
 
+import torch
 from torch import Tensor
 
 from vlm.backends import Backend
@@ -11,6 +12,12 @@ from vlm.backends import Backend
 class TensorSource(Protocol):
     def has(self, prefix: str) -> bool:
         """Whether a stored tensor has this name, or a name under it."""
+
+    def shape(self, name: str) -> tuple[int, ...] | None:
+        """None unless a stored tensor has this name."""
+
+    def skip(self, prefix: str) -> None:
+        """The tensors under this prefix, if any, are left unused on purpose."""
 
     def read(self, name: str, shape: tuple[int, ...], backend: Backend) -> Tensor:
         """On the backend's device and in its dtype. Raises LoadError for another shape."""
@@ -29,6 +36,15 @@ class Weights:
 
     def has(self, name: str) -> bool:
         return self.source.has(self.prefix + name)
+
+    def shape(self, name: str) -> tuple[int, ...] | None:
+        return self.source.shape(self.prefix + name)
+
+    def skip(self) -> None:
+        self.source.skip(self.prefix)
+
+    def in_float32(self) -> "Weights":
+        return Weights(self.source, Backend(self.backend.device, torch.float32), self.prefix)
 
     def either(self, *names: str) -> "Weights":
         """Goes down the first name that is stored, or else the last: layouts differ."""

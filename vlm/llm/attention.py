@@ -1,24 +1,84 @@
-"""The decoder's attention, with grouped queries over the paged cache."""
+"""The decoder's two kinds of attention over the paged cache."""
 
+import torch
 from torch import Tensor
 
 from vlm.backends.types import Angles
 from vlm.layers.linear import Linear
+from vlm.layers.norm import Norm
 from vlm.layers.weights import Weights
 from vlm.llm.batch import ForwardBatch
-from vlm.llm.config import DecoderConfig
+from vlm.llm.config import DecoderConfig, LatentConfig
+
+_LATENT_EPS = 1e-6  # whatever the config says
 
 
 class Attention:
+    """With grouped queries."""
+
     def __init__(self, config: DecoderConfig, weights: Weights) -> None:
         shape = config.attention
         queries, keys = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
         sizes = {"q_proj": queries, "k_proj": keys, "v_proj": keys}
         self.qkv = Linear.fused(weights, config.width, sizes, config.qkv_bias)
-        self.out = Linear.load(weights / "o_proj", queries, config.width, bias=False)
-        self._backend, self._head_dim = weights.backend, shape.head_dim
+        self.out = Linear.load(weights / "o_proj", queries, config.width, config.out_bias)
+        self._backend, self._head_dim, self._eps = weights.backend, shape.head_dim, config.norm_eps
+        self._gains = None
+        if config.qk_norm:
+            q, k = (weights.take(f"{x}_norm.weight", shape.head_dim) for x in "qk")
+            self._gains = torch.stack([q] * shape.heads + [k] * shape.kv_heads)
 
     def __call__(self, x: Tensor, angles: Angles, batch: ForwardBatch, cache: Tensor) -> Tensor:
-        qkv = self.qkv(x).view(x.shape[0], -1, self._head_dim)
+        qkv = self.qkv(x).unflatten(1, (-1, self._head_dim))
+        if self._gains is not None:
+            self._backend.norm_heads(qkv, self._gains, self._eps)
         queries = self._backend.rotate_and_store(qkv, angles, cache, batch.slots)
         return self.out(batch.attend(queries, cache).flatten(1))
+
+
+class LatentAttention:
+    """MLA in absorbed form: all heads attend to one cached latent, and one rotary key.
+
+    The layer that would expand a latent into each head's key is applied to the queries instead,
+    and the one for values is applied to the result.
+    """
+
+    def __init__(self, config: DecoderConfig, latent: LatentConfig, weights: Weights) -> None:
+        shape, width, bias = config.attention, config.width, config.qkv_bias
+        heads, rank, plain = shape.heads, shape.value_dim, latent.plain_dim
+        queries = heads * (plain + shape.head_dim - rank)
+        self._query_norm, self.query_up = None, None
+        if low := latent.query_rank:
+            query = Linear.load(weights / "q_a_proj", width, low, bias)
+            self._query_norm = Norm.rms(weights / "q_a_layernorm", low, _LATENT_EPS)
+            self.query_up = Linear.load(weights / "q_b_proj", low, queries, bias=False)
+        else:
+            query = Linear.load(weights / "q_proj", width, queries, bias=False)
+        compress = Linear.load(weights / "kv_a_proj_with_mqa", width, shape.head_dim, bias)
+        self.qkv = Linear.stack([query, compress])
+        self._gain = weights.take("kv_a_layernorm.weight", rank)
+        up = weights.take("kv_b_proj.weight", heads * (plain + latent.value_dim), rank)
+        up = up.view(heads, -1, rank)
+        self._key_up, self._value_up = up[:, :plain], up[:, plain:].mT
+        self.out = Linear.load(weights / "o_proj", heads * latent.value_dim, width, config.out_bias)
+        self._backend, self._shape = weights.backend, shape
+
+    def __call__(self, x: Tensor, angles: Angles, batch: ForwardBatch, cache: Tensor) -> Tensor:
+        (heads, plain, rank), cached = self._key_up.shape, self._shape.head_dim
+        qkv = self.qkv(x)
+        q, kv = qkv[:, :-cached], qkv[:, -cached:]
+        if self._query_norm and self.query_up:
+            q = self.query_up(self._query_norm(q))
+        q, queries = q.unflatten(1, (heads, -1)), qkv.new_empty(len(qkv), heads, cached)
+        _by_head(q[..., :plain], self._key_up, queries[..., :rank])
+        self._backend.store_latent(
+            q[..., plain:], kv, self._gain, _LATENT_EPS, angles, cache, batch.slots, queries
+        )
+        values = qkv.new_empty(len(qkv), heads, self._value_up.shape[2])
+        _by_head(batch.attend(queries, cache), self._value_up, values)
+        return self.out(values.flatten(1))
+
+
+def _by_head(x: Tensor, matrices: Tensor, out: Tensor) -> None:
+    """[rows, heads, a] times [heads, a, b], into [rows, heads, b]."""
+    torch.bmm(x.transpose(0, 1), matrices, out=out.transpose(0, 1))

@@ -1,10 +1,30 @@
-"""What a family can choose about the decoder."""
+"""What a family can choose about the decoder. `vlm.models.backbones` has the usual choices."""
 
 from dataclasses import dataclass
 
-from vlm.backends.types import AttentionShape
+from vlm.backends.types import AttentionShape, Routing
 from vlm.checkpoint import Json
 from vlm.errors import LoadError
+from vlm.llm.rope import Rope
+
+
+@dataclass(frozen=True)
+class LatentConfig:
+    """Multi-head latent attention. The cached sizes are in the AttentionShape."""
+
+    query_rank: int | None  # None where queries come from one plain layer
+    plain_dim: int  # the part of a query or key that does not turn
+    value_dim: int
+
+
+@dataclass(frozen=True)
+class ExpertsConfig:
+    layers: frozenset[int]  # the others are dense
+    count: int
+    width: int
+    routing: Routing
+    shared_width: int = 0
+    gated_shared: bool = False
 
 
 @dataclass(frozen=True)
@@ -16,24 +36,26 @@ class DecoderConfig:
     attention: AttentionShape
     norm_eps: float
     max_positions: int
-    rope_theta: float
-    rope_axes: tuple[int, ...]  # for each frequency: 0 time, 1 height, 2 width
-    qkv_bias: bool
+    rope: Rope
     tied_head: bool
+    qkv_bias: bool = False
+    out_bias: bool = False
+    mlp_bias: bool = False
+    qk_norm: bool = False
+    output_norms: bool = False  # attention and the MLP have a norm after them, as well as before
+    latent: LatentConfig | None = None
+    experts: ExpertsConfig | None = None
+    draft_layers: int = 0  # stored after the others, to predict further tokens; they are not run
 
     @staticmethod
     def read(fields: Json, qkv_bias: bool = False) -> "DecoderConfig":
         """From the names that Llama's config made customary."""
         width, heads = fields["hidden_size"], fields["num_attention_heads"]
         head_dim = fields.get("head_dim") or width // heads
-        rope = fields.get("rope_parameters") or fields.get("rope_scaling") or {}
-        kind = rope.get("rope_type") or rope.get("type") or "default"
-        if kind not in ("default", "mrope"):
-            raise LoadError(f"rope scaling of type {kind!r} is not supported")
         if (activation := fields.get("hidden_act", "silu")) != "silu":
             raise LoadError(f"a decoder with the activation {activation!r} is not supported")
-        sections = rope.get("mrope_section") or [head_dim // 2]
         kv_heads = fields.get("num_key_value_heads") or heads
+        rope = Rope.read(fields, head_dim)
         return DecoderConfig(
             vocab_size=fields["vocab_size"],
             width=width,
@@ -41,9 +63,27 @@ class DecoderConfig:
             mlp_width=fields["intermediate_size"],
             attention=AttentionShape(heads, kv_heads, head_dim, head_dim**-0.5),
             norm_eps=fields.get("rms_norm_eps", 1e-6),
-            max_positions=fields["max_position_embeddings"],
-            rope_theta=rope.get("rope_theta") or fields.get("rope_theta", 10000.0),
-            rope_axes=tuple(axis for axis, count in enumerate(sections) for _ in range(count)),
-            qkv_bias=qkv_bias,
+            max_positions=min(rope.reach, _window(fields) or rope.reach),
+            rope=rope,
             tied_head=fields.get("tie_word_embeddings", False),
+            qkv_bias=qkv_bias,
+            draft_layers=fields.get("num_nextn_predict_layers") or fields.get("num_mtp_layers", 0),
         )
+
+    @property
+    def work_per_token(self) -> int:
+        """About the most values that a layer holds at once for each row."""
+        mlp = 3 * self.mlp_width
+        if experts := self.experts:
+            routed = experts.routing.chosen * (experts.width + self.width)
+            mlp = max(mlp, routed + 3 * experts.shared_width)
+        return max(mlp, 3 * self.attention.heads * self.attention.head_dim) + 8 * self.width
+
+
+def _window(fields: Json) -> int | None:
+    """Attention here sees every earlier token, so a sliding window becomes the longest context."""
+    kinds = set(fields.get("layer_types") or ())
+    if unknown := kinds - {"full_attention", "sliding_attention"}:
+        raise LoadError(f"layers of type {min(unknown)!r} are not supported")
+    slides = "sliding_attention" in kinds if kinds else fields.get("use_sliding_window")
+    return fields.get("sliding_window") if slides else None

@@ -1,7 +1,6 @@
 """Builds a model from a checkpoint's tensors, strictly, or from random ones."""
 
 import math
-from collections.abc import Iterable
 from importlib import import_module
 from typing import Any
 
@@ -20,12 +19,31 @@ from vlm.models.registry import family_of
 _DERIVED = (".inv_freq", ".position_ids")
 
 
-class StoredTensors:
+class _Listing:
+    """The names and shapes that are stored."""
+
+    def __init__(self, shapes: dict[str, tuple[int, ...]]) -> None:
+        self.shapes, self.skipped = shapes, list[str]()
+        self._prefixes = {
+            name.rsplit(".", cut)[0] for name in shapes for cut in range(name.count(".") + 1)
+        }
+
+    def has(self, prefix: str) -> bool:
+        return prefix in self._prefixes
+
+    def shape(self, name: str) -> tuple[int, ...] | None:
+        return self.shapes.get(name)
+
+    def skip(self, prefix: str) -> None:
+        self.skipped.append(prefix)
+
+
+class StoredTensors(_Listing):
     """The safetensors shards of a checkpoint. Opening them reads only their headers."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._files: dict[str, Any] = {}
-        self.shapes: dict[str, tuple[int, ...]] = {}
+        shapes: dict[str, tuple[int, ...]] = {}
         for shard in checkpoint.shards:
             path = checkpoint.folder / shard
             if not path.is_file():
@@ -40,22 +58,19 @@ class StoredTensors:
                 if name in self._files:
                     raise LoadError(f"the tensor {name} is stored twice; once in {shard}")
                 self._files[name] = file
-                self.shapes[name] = tuple(file.get_slice(name).get_shape())
-        self._prefixes = _prefixes(self.shapes)
-
-    def has(self, prefix: str) -> bool:
-        return prefix in self._prefixes
+                shapes[name] = tuple(file.get_slice(name).get_shape())
+        super().__init__(shapes)
 
     def read(self, name: str, shape: tuple[int, ...], backend: Backend) -> Tensor:
         tensor: Tensor = self._files[name].get_tensor(name)
         return tensor.to(backend.device).to(backend.dtype)
 
 
-class RandomTensors:
+class RandomTensors(_Listing):
     """Made on the device, at the scale of trained weights."""
 
-    def has(self, prefix: str) -> bool:
-        return False
+    def __init__(self) -> None:
+        super().__init__({})
 
     def read(self, name: str, shape: tuple[int, ...], backend: Backend) -> Tensor:
         tensor = torch.empty(shape, dtype=backend.dtype, device=backend.device)
@@ -63,15 +78,13 @@ class RandomTensors:
         return tensor.normal_(mean=float(is_gain), std=0.02)
 
 
-class _Audit:
+class _Audit(_Listing):
     """Notes what a recipe asks for, and checks it against `stored` if there is a checkpoint."""
 
     def __init__(self, stored: dict[str, tuple[int, ...]] | None) -> None:
-        self._stored, self._prefixes = stored, _prefixes(stored or ())
+        super().__init__(stored or {})
+        self._stored = stored
         self.taken: dict[str, tuple[int, ...]] = {}
-
-    def has(self, prefix: str) -> bool:
-        return prefix in self._prefixes
 
     def read(self, name: str, shape: tuple[int, ...], backend: Backend) -> Tensor:
         if self._stored is not None:
@@ -91,7 +104,8 @@ def audit(checkpoint: Checkpoint, stored: dict[str, tuple[int, ...]] | None) -> 
     """
     source = _Audit(stored)
     build(checkpoint, source, Backend(torch.device("meta"), torch.float32))
-    unused = [x for x in stored or () if x not in source.taken and not x.endswith(_DERIVED)]
+    left, skipped = (x for x in source.shapes if x not in source.taken), tuple(source.skipped)
+    unused = [x for x in left if not x.endswith(_DERIVED) and not x.startswith(skipped)]
     if unused:
         others = f" and {len(unused) - 1} more" if unused[1:] else ""
         raise LoadError(f"the model has no use for the checkpoint's tensor {unused[0]}{others}")
@@ -105,7 +119,3 @@ def build(checkpoint: Checkpoint, source: TensorSource, backend: Backend) -> Mod
     except KeyError as error:
         raise LoadError(f"the config files in {checkpoint.folder} lack {error}") from None
     return model
-
-
-def _prefixes(names: Iterable[str]) -> set[str]:
-    return {name.rsplit(".", cut)[0] for name in names for cut in range(name.count(".") + 1)}

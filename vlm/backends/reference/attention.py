@@ -70,10 +70,10 @@ class ReferencePaged:
         for group in self._groups:
             b = len(group.pages)
             kv = cache.index_select(1, group.pages.flatten())
-            k, v = rearrange(kv, "kv (b p) s h d -> kv b h (p s) d", b=b)
+            kv = rearrange(kv, "kv (b p) s h d -> kv b h (p s) d", b=b)
             q = rearrange(queries[group.rows], "(b n) h d -> b h n d", b=b)
             out = F.scaled_dot_product_attention(
-                q, k, v, group.visible, scale=self._shape.scale, enable_gqa=True
+                q, kv[0], kv[-1], group.visible, scale=self._shape.scale, enable_gqa=True
             )
             outputs.append(rearrange(out, "b h n d -> (b n) h d"))
-        return torch.cat(outputs)
+        return torch.cat(outputs)[..., : self._shape.value_dim]

@@ -10,7 +10,17 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from vlm.backends.reference.attention import ReferencePaged, attend_packed, rotate
-from vlm.backends.types import Angles, AttendPacked, AttentionShape, Download, PagedAttention
+from vlm.backends.reference.experts import choose, mix
+from vlm.backends.types import (
+    Angles,
+    AttendPacked,
+    AttentionShape,
+    Download,
+    Experts,
+    PagedAttention,
+    Router,
+    Routes,
+)
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
@@ -86,6 +96,10 @@ class Backend:
         """Returns what repeats `step`, whose inputs and shapes never change place."""
         return step
 
+    def start(self, work: Callable[[Tensor], Tensor], x: Tensor) -> Callable[[], Tensor]:
+        """May run `work(x)` beside what follows. The caller must ask for the result, once."""
+        return lambda: work(x)
+
     # Layers. Each takes [rows, width].
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -116,7 +130,23 @@ class Backend:
         scaled = wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)
         return weight * scaled.to(x.dtype), total
 
+    # Experts
+
+    def route(self, x: Tensor, router: Router) -> Routes:
+        return choose(F.linear(x.float(), router.weight.float()), router.routing, router.bias)
+
+    def mix(
+        self, x: Tensor, routes: Routes, experts: Experts, shared: Callable[[], Tensor] | None
+    ) -> Tensor:
+        """The sum of each row's experts by their shares, and of what `shared` returns."""
+        return mix(x, routes, experts) + (shared() if shared else 0)
+
     # Attention
+
+    def norm_heads(self, qkv: Tensor, gains: Tensor, eps: float) -> None:
+        """RMSNorm in place, on as many of the first heads as `gains` has rows."""
+        heads = qkv[:, : len(gains)]
+        heads.copy_(self.norm(heads, None, gains, None, eps)[0])
 
     def rotate_and_store(self, qkv: Tensor, angles: Angles, cache: Tensor, slots: Tensor) -> Tensor:
         """Writes turned keys, and values, to their slots. Returns the turned queries.
@@ -128,6 +158,27 @@ class Backend:
         flat[0].index_copy_(0, slots, turned[:, -kv_heads:])
         flat[1].index_copy_(0, slots, qkv[:, -kv_heads:])
         return turned[:, :-kv_heads]
+
+    def store_latent(
+        self,
+        q: Tensor,
+        kv: Tensor,
+        gain: Tensor,
+        eps: float,
+        angles: Angles,
+        cache: Tensor,
+        slots: Tensor,
+        queries: Tensor,
+    ) -> None:
+        """`kv` is [rows, latent + turning]: its parts are normed and turned, and go to the slots.
+
+        `q` is [rows, heads, turning], and is turned into the last columns of `queries`.
+        """
+        rank = len(gain)
+        latent = self.norm(kv[:, None, :rank], None, gain, None, eps)[0]
+        key = torch.cat([latent, rotate(kv[:, None, rank:], angles)], dim=-1)
+        cache.flatten(0, 2).index_copy_(0, slots, key)
+        queries[..., rank:] = rotate(q, angles)
 
     def paged_attention(
         self, shape: AttentionShape, page_size: int, fixed: tuple[int, int] | None = None

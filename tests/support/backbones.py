@@ -1,0 +1,111 @@
+"""Tiny random text models, one for each way of configuring the decoder."""
+
+import torch
+from safetensors.torch import load_file, save_file
+
+from tests.support.checkpoints import QWEN_SPECIAL, write_json, write_tokenizer, write_weights
+
+TEMPLATE = """\
+{% for turn in messages %}
+<|im_start|>{{ turn.role + '\\n' + turn.content }}<|im_end|>
+{% endfor %}
+{% if add_generation_prompt %}<|im_start|>assistant
+{% endif %}"""
+
+COMMON = {
+    "torch_dtype": "float32",
+    "bos_token_id": 360,
+    "eos_token_id": 362,
+    "vocab_size": 384,
+    "hidden_size": 96,
+    "intermediate_size": 160,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 512,
+    "rms_norm_eps": 1e-2,  # large, so that a norm with the wrong one shows
+    "rope_theta": 1000.0,
+    "tie_word_embeddings": False,
+}
+YARN = {"type": "yarn", "factor": 8.0, "original_max_position_embeddings": 64}
+LLAMA3 = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+QWEN_EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 40}
+EXPERTS = {
+    "n_routed_experts": 12,
+    "n_shared_experts": 2,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 40,
+    "first_k_dense_replace": 1,
+    "routed_scaling_factor": 1.7,
+}
+LATENT = {
+    "num_key_value_heads": 4,
+    "kv_lora_rank": 32,
+    "q_lora_rank": None,
+    "qk_rope_head_dim": 16,
+    "qk_nope_head_dim": 24,
+    "v_head_dim": 20,
+}
+
+BACKBONES = {
+    "llama": {"rope_scaling": LLAMA3, "attention_bias": True, "mlp_bias": True},
+    "mistral": {"head_dim": 32, "sliding_window": 128},
+    "qwen2": {"rope_scaling": YARN, "tie_word_embeddings": True, "sliding_window": 8},
+    "qwen2_moe": {**QWEN_EXPERTS, "shared_expert_intermediate_size": 72, "mlp_only_layers": [1]},
+    "qwen3": {"head_dim": 32},
+    "qwen3_moe": {**QWEN_EXPERTS, "head_dim": 32, "norm_topk_prob": True, "decoder_sparse_step": 2},
+    "glm4_moe": {**EXPERTS, "head_dim": 32, "attention_bias": True, "use_qk_norm": True},
+    "deepseek_v2": {
+        **EXPERTS,
+        **LATENT,
+        "attention_bias": True,
+        "topk_method": "group_limited_greedy",
+        "n_group": 4,
+        "topk_group": 2,
+        "rope_scaling": {**YARN, "mscale": 0.707, "mscale_all_dim": 0.707},
+    },
+    "deepseek_v3": {
+        **EXPERTS,
+        **LATENT,
+        "q_lora_rank": 48,
+        "n_group": 3,
+        "topk_group": 2,
+        "rope_scaling": {**YARN, "mscale": 1.0, "mscale_all_dim": 0.5, "beta_fast": 4},
+    },
+}
+
+
+def write_config(folder, kind, **fields):
+    """All but the weights."""
+    folder.mkdir(exist_ok=True)
+    write_tokenizer(folder, QWEN_SPECIAL, eos_token="<|im_end|>", chat_template=TEMPLATE)
+    config = {"model_type": kind, **COMMON, **BACKBONES[kind], **fields}
+    write_json(folder / "config.json", config)
+    return folder
+
+
+def write_backbone(folder, kind, **fields):
+    from transformers import AutoModelForCausalLM
+
+    write_weights(write_config(folder, kind, **fields), AutoModelForCausalLM.from_config, "1GB")
+
+    def bias_routers(tensors):  # they are buffers, which start as zeros
+        for name in tensors:
+            if name.endswith("e_score_correction_bias"):
+                tensors[name] = 0.2 * torch.randn_like(tensors[name])
+
+    return rewrite(folder, bias_routers)
+
+
+def rewrite(folder, change):
+    """`change` alters the dict of the folder's tensors."""
+    tensors = {name: x.clone() for name, x in load_file(folder / "model.safetensors").items()}
+    change(tensors)
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    return folder

@@ -1,0 +1,49 @@
+"""A mixture of experts, in the place of a layer's MLP."""
+
+import torch
+from torch import Tensor
+
+from vlm.backends.types import Experts, Router
+from vlm.layers.linear import Linear
+from vlm.layers.mlp import GatedMLP
+from vlm.layers.weights import Weights
+from vlm.llm.config import ExpertsConfig
+
+
+class Mixture:
+    def __init__(self, config: ExpertsConfig, width: int, weights: Weights) -> None:
+        self._backend, routing, bias = weights.backend, config.routing, None
+        if routing.sigmoid:  # in bfloat16 the biases would be coarser than the scores' differences
+            bias = weights.in_float32().take("gate.e_score_correction_bias", config.count)
+        self.router = Router(routing, weights.take("gate.weight", config.count, width), bias)
+        self.experts = _load(weights / "experts", config.count, width, config.width)
+        self.shared, self._shared_gate = None, None
+        if config.shared_width:
+            scope = weights.either("shared_expert", "shared_experts")
+            self.shared = GatedMLP.load(scope, width, config.shared_width, bias=False)
+        if config.gated_shared:
+            self._shared_gate = Linear.load(weights / "shared_expert_gate", width, 1, bias=False)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        shared = self._backend.start(self._share, x) if self.shared else None
+        return self._backend.mix(x, self._backend.route(x, self.router), self.experts, shared)
+
+    def _share(self, x: Tensor) -> Tensor:
+        assert self.shared is not None
+        out = self.shared(x)
+        return out * self._shared_gate(x).sigmoid() if self._shared_gate else out
+
+
+def _load(weights: Weights, count: int, width: int, inner: int) -> Experts:
+    """Experts are stored one by one, or fused with either their inputs or their outputs last."""
+    stored = weights.shape("gate_up_proj"), weights.shape("down_proj")
+    if stored == ((count, width, 2 * inner), (count, inner, width)):
+        gate_up = weights.take("gate_up_proj", count, width, 2 * inner).mT.contiguous()
+        return Experts(gate_up, weights.take("down_proj", count, inner, width).mT.contiguous())
+    if any(stored):
+        gate_up = weights.take("gate_up_proj", count, 2 * inner, width)
+        return Experts(gate_up, weights.take("down_proj", count, width, inner))
+    names = [f"{i}.{half}_proj.weight" for i in range(count) for half in ("gate", "up")]
+    gate_up = torch.cat([weights.take(name, inner, width) for name in names])
+    down = torch.cat([weights.take(f"{i}.down_proj.weight", width, inner) for i in range(count)])
+    return Experts(gate_up.view(count, -1, width), down.view(count, width, inner))

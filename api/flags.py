@@ -1,10 +1,14 @@
 """The flags that commands share. Each is a keyword argument in Python, spelled with dashes."""
 
+import re
 from argparse import ArgumentParser, Namespace
+from pathlib import Path
 from typing import Any, cast, get_args
 
-from vlm.config import DType, EngineOptions
+from vlm.config import DType, EngineOptions, parse_bytes
 from vlm.engine.options import ChatOptions
+from vlm.errors import LoadError
+from vlm.processors.media.policy import MediaPolicy
 from vlm.processors.options import Detail
 
 
@@ -19,6 +23,38 @@ def add_engine_flags(parser: ArgumentParser) -> None:
     add("--max-running", type=int, metavar="N", help="requests at once (GPU 256, CPU 16)")
     add("--max-memory", metavar="SIZE", help="the most of the device's memory to use, as 24GB")
     add("--random-weights", action="store_true", help="download no weights; for timing")
+    add = parser.add_argument_group("media").add_argument
+    add(
+        "--transcriber",
+        metavar="MODEL",
+        help="the Whisper that hears for a model that cannot, or none (openai/whisper-base)",
+    )
+    add("--max-image-pixels", type=int, metavar="N", help="of a picture or frame (256000000)")
+    add("--max-download-size", metavar="SIZE", help="of one URL (1GB)")
+    add("--download-timeout", type=float, metavar="SECONDS", help="for all of one URL (120)")
+    add("--max-media-items", type=int, metavar="N", help="files and pages in a request (512)")
+    add("--max-media-seconds", type=float, metavar="N", help="of a video or recording (14400)")
+
+
+def add_client_flags(parser: ArgumentParser) -> None:
+    add = parser.add_argument_group("what clients may send").add_argument
+    add(
+        "--allow-media-host",
+        action="append",
+        default=[],
+        metavar="HOST[:PORT]",
+        help="fetch from it although its address is not public; repeatable",
+    )
+    add(
+        "--allow-media-dir",
+        action="append",
+        default=[],
+        metavar="FOLDER",
+        help="read paths and file: URLs inside it; repeatable",
+    )
+    policy = MediaPolicy()
+    add("--max-body-size", default=policy.max_body_bytes, metavar="SIZE", help="a request (256MB)")
+    add("--max-json-depth", default=policy.max_json_depth, type=int, metavar="N", help="(64)")
 
 
 def add_request_flags(parser: ArgumentParser) -> None:
@@ -37,6 +73,31 @@ def add_request_flags(parser: ArgumentParser) -> None:
     add("--detail", choices=get_args(Detail), help="how finely pictures are shown to the model")
     add("--min-pixels", type=int, metavar="N", help="enlarge smaller pictures to this area")
     add("--max-pixels", type=int, metavar="N", help="shrink larger pictures to this area")
+    add("--pages", metavar="RANGE", help="of each PDF or TIFF, as 1-3,7")
+    add("--fps", type=float, metavar="X", help="frames to take from each second of video")
+    add("--max-frames", type=int, metavar="N", help="the most to take from a video")
+    add("--start", type=float, metavar="SECONDS", help="skip video and sound before this")
+    add("--end", type=float, metavar="SECONDS", help="skip video and sound after this")
+    add("--use-audio-in-video", action="store_true", default=None, help="add its transcript")
+
+
+def client_policy(flags: Namespace) -> MediaPolicy:
+    """From `add_client_flags`. The engine adds the limits that are among its own options."""
+    for folder in flags.allow_media_dir:
+        if not folder or not Path(folder).expanduser().is_dir():
+            raise LoadError(f"--allow-media-dir {folder!r} is not a folder")
+    for host in flags.allow_media_host:
+        if not re.fullmatch(r"[\w.:\[\]-]+", host):
+            raise LoadError(f"--allow-media-host takes HOST or HOST:PORT, not {host!r}")
+    if flags.max_json_depth < 1:
+        raise LoadError("--max-json-depth must be at least 1")
+    return MediaPolicy(
+        trusted=False,
+        allowed_hosts=tuple(flags.allow_media_host),
+        allowed_dirs=tuple(flags.allow_media_dir),
+        max_body_bytes=parse_bytes(flags.max_body_size),
+        max_json_depth=flags.max_json_depth,
+    )
 
 
 def engine_options(flags: Namespace) -> EngineOptions:

@@ -21,6 +21,22 @@ class EngineOptions(TypedDict, total=False):
     max_running: Annotated[int, Meta(ge=1, le=4096)] | None
     max_memory: str | int | None
     random_weights: bool
+    transcriber: str | None
+    max_image_pixels: Annotated[int, Meta(ge=1, le=2**31 - 1)] | None
+    max_download_size: str | int | None
+    download_timeout: Annotated[float, Meta(gt=0, le=1e6)] | None
+    max_media_items: Annotated[int, Meta(ge=0, le=2**31)] | None
+    max_media_seconds: Annotated[float, Meta(gt=0, le=1e8)] | None
+
+
+# The options that set a field of the MediaPolicy.
+_MEDIA_LIMITS = {
+    "max_image_pixels": "max_pixels",
+    "max_download_size": "max_download_bytes",
+    "download_timeout": "download_seconds",
+    "max_media_items": "max_items",
+    "max_media_seconds": "max_seconds",
+}
 
 
 class Tuning(Struct, frozen=True):
@@ -42,6 +58,8 @@ class EngineConfig(Struct, frozen=True):
     max_running: int | None = None
     max_memory: int | None = None  # bytes
     random_weights: bool = False
+    transcriber: str = "openai/whisper-base"
+    media_limits: dict[str, Any] = {}
     tuning: Tuning = Tuning()
 
 
@@ -51,8 +69,11 @@ def engine_config(model: str | os.PathLike[str] | None, options: EngineOptions) 
         fields: dict[str, Any] = dict(validate(options, EngineOptions))
     except InvalidInput as error:
         raise LoadError(str(error)) from None
-    if "max_memory" in fields:
-        fields["max_memory"] = parse_bytes(fields["max_memory"])
+    for name in fields.keys() & {"max_memory", "max_download_size"}:
+        fields[name] = parse_bytes(fields[name])
+    fields["media_limits"] = {
+        limit: fields.pop(name) for name, limit in _MEDIA_LIMITS.items() if name in fields
+    }
     return EngineConfig(None if model is None else os.fspath(model), **fields)
 
 

@@ -50,6 +50,7 @@ class Failed(Struct, tag=True):
     """In place of Device or Ready. The worker then exits."""
 
     reason: str
+    callers_fault: bool = False
 
 
 class Submit(Struct, tag=True):
@@ -68,6 +69,26 @@ class Abort(Struct, tag=True):
 
 class Stepped(Struct, tag=True):
     progress: list[Progress]
+
+
+class Hear(Struct):
+    """To the transcriber's process, which answers with Heard or Failed."""
+
+    folder: str
+    start: float  # in seconds from the file's start
+    wave: np.ndarray  # float32 at 16 kHz, for at most 30 seconds
+    language: str | None
+
+
+class Segment(Struct, frozen=True):
+    start: float
+    end: float
+    text: str
+
+
+class Heard(Struct, tag=True):
+    segments: list[Segment]
+    language: str
 
 
 ToWorker = Open | Load | Submit | Abort

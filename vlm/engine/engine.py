@@ -11,6 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from threading import Lock
 
+from msgspec.structs import replace
 from PIL import Image
 
 from vlm.config import EngineConfig
@@ -42,7 +43,7 @@ class Loaded:
 
 class Engine:
     def __init__(self, config: EngineConfig, policy: MediaPolicy) -> None:
-        self.config, self.policy = config, policy
+        self.config, self.policy = config, replace(policy, **config.media_limits)
         self._starting = Lock()
         self._link: Link | None = None
         self._loaded: Loaded | None = None
@@ -125,7 +126,7 @@ class Engine:
         link.tell(Load(str(checkpoint.folder), muted))
         limits = link.expect(Ready)
         link.serve()
-        intake = frontend.intake(limits, self.policy, device.is_gpu)
+        intake = frontend.intake(limits, self.policy, device.is_gpu, config.transcriber)
         if device.is_gpu:
             with ThreadPoolExecutor(1) as thread:  # this one may be running an event loop
                 thread.submit(asyncio.run, _warm_up(intake, link, next(self._ids))).result()

@@ -4,6 +4,7 @@ from vlm.checkpoint import Checkpoint
 from vlm.engine.intake import Intake
 from vlm.engine.media import MediaOpener
 from vlm.engine.options import SamplingDefaults
+from vlm.engine.transcriber import Transcriber
 from vlm.errors import LoadError
 from vlm.models.registry import family_of
 from vlm.processors.media.policy import MediaPolicy
@@ -26,8 +27,17 @@ class Frontend:
         ends = {controls[name] for name in self.family.end_tokens if name in controls}
         self.eos_ids = checkpoint.eos_ids | ends
 
-    def intake(self, limits: Ready, policy: MediaPolicy, gpu: bool) -> Intake:
+    def intake(
+        self, limits: Ready, policy: MediaPolicy, gpu: bool, transcriber: str = "none"
+    ) -> Intake:
         generation = self.checkpoint.generation_config
         defaults = SamplingDefaults(generation, self.eos_ids, limits.vocab_size)
-        opener = MediaOpener(self.processor, policy, limits, gpu)
+        opener = MediaOpener(
+            self.processor,
+            policy,
+            limits,
+            gpu,
+            Transcriber(transcriber),
+            lambda text: len(self.tokenizer.encode(text)),
+        )
         return Intake(self.template, self.processor, opener, defaults, limits.max_model_len)

@@ -1,20 +1,35 @@
 """Opens a request's media parts, and chooses how the model sees each."""
 
+import asyncio
 import logging
-from collections.abc import Iterator
+import os
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from threading import Lock
+from typing import TypeVar
 
+import msgspec
+
+from vlm.engine.transcriber import Transcriber
 from vlm.errors import InvalidInput
-from vlm.inputs import MediaItem
-from vlm.processors.base import Processor, Run, View
-from vlm.processors.media.pictures import open_pictures
+from vlm.inputs import MediaItem, SeenMedia
+from vlm.processors.base import LazyItem, Processor, Room, View
 from vlm.processors.media.policy import MediaPolicy
-from vlm.processors.media.sources import read
+from vlm.processors.media.sound import Sound
+from vlm.processors.media.sources import is_remote
 from vlm.processors.messages import MediaPart
 from vlm.processors.options import MediaOptions
+from vlm.processors.parts import Opened, open_part
 from vlm.wire import Ready
 
 log = logging.getLogger("vlm")
+
+Result = TypeVar("Result")
+Views = Mapping[MediaPart, list[View]]
+
+_VIDEO_SHARE = 0.75  # of the context, so that a follow-up question leaves the frames as they were
 
 
 @contextmanager
@@ -25,34 +40,157 @@ def blaming(part: MediaPart) -> Iterator[None]:
         raise InvalidInput(f"{part.where}: {error}", part.where) from None
 
 
+@dataclass
+class _Tally:
+    """Stops a hopeless request early, before its parts have cost much time or memory."""
+
+    policy: MediaPolicy
+    context: int
+    items: int
+    tokens: int = 0
+    lock: Lock = field(default_factory=Lock)
+
+    def add(self, items: int = 0, tokens: int = 0) -> None:
+        with self.lock:
+            self.items += items
+            self.tokens += tokens
+        self.policy.check_items(self.items)
+        if self.tokens > self.context + 65536:  # short of that, the prompt's exact length is told
+            raise InvalidInput(
+                f"the media up to here take {self.tokens} tokens, but the context holds "
+                f"{self.context}; send less, or lower max_pixels or detail"
+            )
+
+
 class MediaOpener:
-    def __init__(self, processor: Processor, policy: MediaPolicy, limits: Ready, gpu: bool) -> None:
+    def __init__(
+        self,
+        processor: Processor,
+        policy: MediaPolicy,
+        limits: Ready,
+        gpu: bool,
+        transcriber: Transcriber,
+        count_tokens: Callable[[str], int],
+    ) -> None:
         self._processor, self._policy, self._limits = processor, policy, limits
+        self.transcriber, self._count_tokens = transcriber, count_tokens
         self._auto_is_low = processor.tiles and not gpu
         self._said_low = False
+        # Downloads and long files have threads of their own, so that they hold up no picture.
+        self._quick = ThreadPoolExecutor(min(8, max(2, os.cpu_count() or 1)), "vlm-media")
+        self._slow = ThreadPoolExecutor(32, "vlm-slow-media")
 
-    def open(self, part: MediaPart, defaults: MediaOptions) -> list[View]:
-        """Reads headers, and decodes nothing. It blocks on the disk or the network."""
-        options = self._with_detail(defaults | part.options)
+    def close(self) -> None:
+        self._quick.shutdown(wait=False)
+        self._slow.shutdown(wait=False)
+        self.transcriber.close()
+
+    async def aside(self, work: Callable[[], Result], slow: bool = False) -> Result:
+        return await asyncio.wrap_future((self._slow if slow else self._quick).submit(work))
+
+    async def show(
+        self,
+        parts: list[MediaPart],
+        defaults: MediaOptions,
+        spare: Callable[[Views], Room],
+    ) -> Views:
+        """Decodes no pixels. Videos come last, and share what `spare` says that the rest leave."""
+        tally = _Tally(self._policy, self._limits.max_model_len, items=len(parts))
+        tally.add()
+
+        def open_one(part: MediaPart) -> tuple[Opened, list[View]]:
+            opened = open_part(part, defaults, self._policy)
+            tally.add(items=opened.items - 1)
+            return opened, list(self._pictures(opened, tally))
+
+        async def start(part: MediaPart) -> tuple[Opened, list[View]]:
+            slow = part.modality != "image" or is_remote(part.source)
+            with blaming(part):
+                return await self.aside(lambda: open_one(part), slow)
+
+        found = dict(zip(parts, await _all(map(start, parts)), strict=True))
+        views = {part: pictures for part, (_, pictures) in found.items()}
+        for part, (opened, _) in found.items():
+            if opened.sound:
+                with blaming(part):
+                    views[part] = [await self._hear(opened.sound, bool(opened.video), tally)]
+        videos = [(part, opened) for part, (opened, _) in found.items() if opened.video]
+        if videos:
+            left = await self.aside(lambda: spare(views))
+            most, aim = self._limits.max_item_tokens, int(tally.context * _VIDEO_SHARE)
+            room = Room(min(min(aim, left.aim) // len(videos), most), min(left.most, most))
+            watched = await self.aside(
+                lambda: {p: [self._watch(p, opened, room, views[p], tally)] for p, opened in videos}
+            )
+            views.update(watched)
+        return views
+
+    def check_fits(self, views: Views) -> None:
+        limits = self._limits
+        for part, source in _sources(views):
+            item = source.item
+            for tokens, most in (
+                (item.tokens, limits.max_item_tokens),
+                (item.tokens // item.grid[0], limits.max_slice_tokens),
+            ):
+                if tokens > most:
+                    with blaming(part):
+                        raise InvalidInput(
+                            f"it takes {tokens} tokens, and the encoder has memory for {most}; "
+                            "lower max_pixels or detail"
+                        )
+
+    async def load(self, views: Views, held: Callable[[bytes], bool]) -> dict[bytes, MediaItem]:
+        """Decodes each item that is not `held`, once."""
+
+        async def load_one(part: MediaPart, source: LazyItem) -> MediaItem:
+            with blaming(part):
+                data = await self.aside(source.load, slow=source.item.modality == "video")
+            return msgspec.structs.replace(source.item, data=data)
+
+        owners = {source.item.digest: (part, source) for part, source in _sources(views)}
+        loading = (load_one(*owner) for digest, owner in owners.items() if not held(digest))
+        return {item.digest: item for item in await _all(loading)}
+
+    def _pictures(self, opened: Opened, tally: _Tally) -> Iterator[View]:
+        for picture in opened.pictures:
+            view = self._processor.picture(picture, self._with_detail(opened.options))
+            tally.add(tokens=view.seen.tokens)
+            yield view
+
+    def _watch(
+        self, part: MediaPart, opened: Opened, room: Room, heard: list[View], tally: _Tally
+    ) -> View:
+        assert opened.video
         with blaming(part):
-            pictures = open_pictures(read(part.source, self._policy), self._policy)
-            return [self._processor.picture(picture, options) for picture in pictures]
+            view = self._processor.video(opened.video, opened.options, room)
+            tally.add(tokens=view.seen.tokens)
+        if not opened.options.get("use_audio_in_video"):
+            return view
+        (sound,) = heard or [View([], SeenMedia("audio", 0, transcript=""))]  # no sound track
+        tokens = view.seen.tokens + sound.seen.tokens
+        seen = replace(view.seen, tokens=tokens, transcript=sound.seen.transcript)
+        return View(view.layout, seen, sound.words)
 
-    def check_fits(self, part: MediaPart, views: list[View]) -> None:
-        with blaming(part):
-            for run in (piece for view in views for piece in view.layout if isinstance(piece, Run)):
-                self._check_item(run.source.item)
+    async def _hear(self, sound: Sound, of_video: bool, tally: _Tally) -> View:
+        if self._processor.sound_rate and not of_video:
+            tally.add(tokens=int(sound.seconds * self._processor.sound_rate))
+            return await self.aside(
+                lambda: self._processor.sound(sound.decode(), sound.digest), True
+            )
 
-    def _check_item(self, item: MediaItem) -> None:
-        for tokens, most in (
-            (item.tokens, self._limits.max_item_tokens),
-            (item.tokens // item.grid[0], self._limits.max_slice_tokens),
-        ):
-            if tokens > most:
+        def count(text: str) -> None:
+            if (tokens := self._count_tokens(text)) > tally.context:
                 raise InvalidInput(
-                    f"it takes {tokens} tokens, and the encoder has memory for {most}; "
-                    "lower max_pixels or detail"
+                    f"its transcript passed {tokens} tokens, but the context holds "
+                    f"{tally.context}; set start and end"
                 )
+
+        text = (await self.transcriber.transcribe(sound, check=count)).timestamped
+        what = "the video's sound" if of_video else "a recording"
+        words = f"\nTranscript of {what}:\n{text or '(no speech)'}\n(end of transcript)\n"
+        tally.add(tokens=(tokens := self._count_tokens(words)))
+        return View([], SeenMedia("audio", tokens, transcript=text), words)
 
     def _with_detail(self, options: MediaOptions) -> MediaOptions:
         sized = "min_pixels" in options or "max_pixels" in options
@@ -62,3 +200,17 @@ class MediaOpener:
             self._said_low = True
             log.warning("on a CPU each picture is one tile; detail=high reads finer print, slowly")
         return options | MediaOptions(detail="low")
+
+
+def _sources(views: Views) -> Iterator[tuple[MediaPart, LazyItem]]:
+    return ((part, source) for part in views for view in views[part] for source in view.sources)
+
+
+async def _all(work: Iterable[Awaitable[Result]]) -> list[Result]:
+    """Once one fails, those that have not begun never do."""
+    tasks = [asyncio.ensure_future(each) for each in work]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()

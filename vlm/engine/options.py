@@ -34,6 +34,7 @@ class ChatOptions(MediaOptions, total=False):
     logprobs: bool | None
     top_logprobs: Annotated[int, Meta(ge=0, le=20)] | None
     mm_processor_kwargs: dict[str, Any] | None
+    media_io_kwargs: dict[str, Any] | None
 
 
 def stop_strings(options: ChatOptions) -> list[str]:

@@ -1,16 +1,21 @@
 """What each family's processor provides: how its model takes a piece of media."""
 
 import hashlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from types import MappingProxyType
 
 import numpy as np
 from PIL import Image
 
+from vlm.checkpoint import Checkpoint
+from vlm.errors import InvalidInput
 from vlm.inputs import MediaItem, Modality, SeenMedia
 from vlm.processors.media.pictures import Picture
+from vlm.processors.media.video import Video
 from vlm.processors.options import MediaOptions
+
+Size = tuple[int, int]  # width and height
 
 # Beyond these, resizing on the device would cost more memory than it saves time.
 _DEVICE_PIXELS = 32_000_000
@@ -40,16 +45,44 @@ class Run:
 class View:
     """What takes the place of a template's placeholder. Its strings count as the template's."""
 
-    layout: Sequence[str | Run]
+    layout: Sequence[str | Run]  # if empty, the template is asked for no placeholder
     seen: SeenMedia
+    words: str = ""  # a transcript, which follows as the caller's text
+
+    @property
+    def sources(self) -> list[LazyItem]:
+        return list(dict.fromkeys(run.source for run in self.layout if isinstance(run, Run)))
 
 
-class Processor(Protocol):
-    placeholders: Mapping[Modality, str]  # what the template writes for a part of each kind
-    tiles: bool  # whether high detail runs the tower many times over
+@dataclass(frozen=True)
+class Room:
+    """The tokens that a video has to itself."""
+
+    aim: int  # leaves space for the reply
+    most: int
+
+
+class Processor:
+    """As it stands, that of a model which reads only text. No method decodes a pixel."""
+
+    # What the template writes for a part of each kind. It may be several tokens long.
+    placeholders: Mapping[Modality, str] = MappingProxyType({})
+    untemplated: Collection[str] = ()  # unknown to the template: the placeholder goes as text
+    tiles = False  # whether high detail runs the tower many times over
+    sound_rate = 0.0  # tokens for a second of sound; at 0, the model is given transcripts
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        pass
 
     def picture(self, picture: Picture, options: MediaOptions) -> View:
-        """Decodes nothing."""
+        raise InvalidInput("this model takes no pictures")
+
+    def video(self, video: Video, options: MediaOptions, room: Room) -> View:
+        raise InvalidInput("this model takes no video")
+
+    def sound(self, wave: np.ndarray, digest: bytes) -> View:
+        """`wave` is the whole recording: float32, mono, at 16 kHz."""
+        raise InvalidInput("this model takes no sound")
 
 
 def digest_of(content: bytes, *choices: object) -> bytes:

@@ -2,21 +2,26 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from functools import lru_cache
 from itertools import groupby
+from typing import Any, cast
 
 import numpy as np
 
 from vlm.errors import InvalidInput
-from vlm.inputs import Prompt, Span
+from vlm.inputs import Modality, Prompt, Span
 from vlm.processors.base import LazyItem, Processor, Run, View
-from vlm.processors.messages import MediaPart, Message
+from vlm.processors.messages import Conversation, Markup, MediaPart, Message
 from vlm.processors.template import Template
 
 Layout = list[str | Run]
 
+_CUT = "<vlm:cut>"  # where a continued message ends; the last one in the prompt is ours
+_DEEPEST = 200  # well inside Python's stack
+
 
 def lay_out(
-    messages: list[Message],
+    conversation: Conversation,
     views: Mapping[MediaPart, Sequence[View]],
     template: Template,
     processor: Processor,
@@ -27,14 +32,40 @@ def lay_out(
     def content(message: Message) -> Iterator[dict[str, str]]:
         for part in message.parts:
             if isinstance(part, str):
-                yield {"type": "text", "text": template.protect(part, message.role == "assistant")}
+                yield _text(template.protect(part, message.role == "assistant"))
+            elif isinstance(part, Markup):
+                yield _text(part.text)
             else:
                 for view in views[part]:
-                    shown.append((processor.placeholders[part.modality], view))
-                    yield {"type": part.modality}
+                    if view.layout:
+                        kind = cast(Modality, view.seen.kind)
+                        placeholder = processor.placeholders[kind]
+                        shown.append((placeholder, view))
+                        yield (
+                            _text(placeholder) if kind in processor.untemplated else {"type": kind}
+                        )
+                    if view.words:
+                        yield _text(template.protect(view.words))
 
-    turns = [{"role": message.role, "content": list(content(message))} for message in messages]
-    rendered = template.render(turns, {"add_generation_prompt": True})
+    turns = [
+        {**_protected(each.fields, template), "role": each.role, "content": list(content(each))}
+        for each in conversation.messages
+    ]
+    if conversation.continues:
+        turns[-1]["content"].append(_text(_CUT))
+    if _takes_strings(template):  # many templates take nothing else from a system or a tool
+        for turn in turns:
+            if all(part["type"] == "text" for part in turn["content"]):
+                turn["content"] = "".join(part["text"] for part in turn["content"])
+    variables = _protected(conversation.variables, template)
+    rendered = template.render(
+        turns, variables | {"add_generation_prompt": not conversation.continues}
+    )
+    if conversation.continues:
+        rendered, found, _ = rendered.rpartition(_CUT)
+        if not found:
+            raise InvalidInput("the model's chat template cannot continue that message", "messages")
+
     pattern = "|".join(map(re.escape, processor.placeholders.values())) or "(?!)"
     pieces = re.split(f"({pattern})", rendered)
     if pieces[1::2] != [placeholder for placeholder, _ in shown]:
@@ -85,3 +116,28 @@ def _joined(layout: Layout) -> Iterator[str | Run]:
             yield "".join(map(str, group))
         else:
             yield from group
+
+
+def _text(text: str) -> dict[str, str]:
+    return {"type": "text", "text": text}
+
+
+def _protected(value: Any, template: Template, depth: int = 0) -> Any:
+    """JSON of the caller's, with every string in it kept as text."""
+    if depth > _DEEPEST:
+        raise InvalidInput(f"tools and their arguments may nest at most {_DEEPEST} levels deep")
+    if isinstance(value, Mapping):
+        return {
+            template.protect(str(k)): _protected(v, template, depth + 1) for k, v in value.items()
+        }
+    if isinstance(value, list | tuple):
+        return [_protected(each, template, depth + 1) for each in value]
+    return template.protect(value) if isinstance(value, str) else value
+
+
+@lru_cache(maxsize=4)
+def _takes_strings(template: Template) -> bool:
+    try:
+        return _CUT in template.render([{"role": "user", "content": _CUT}], {})
+    except InvalidInput:
+        return False

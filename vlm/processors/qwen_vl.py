@@ -8,8 +8,10 @@ import numpy as np
 from vlm.checkpoint import Checkpoint
 from vlm.errors import InvalidInput
 from vlm.inputs import MediaItem, Modality, SeenMedia
-from vlm.processors.base import LazyItem, Run, View, digest_of, still_frames
+from vlm.processors.base import LazyItem, Processor, Room, Run, Size, View, digest_of, still_frames
+from vlm.processors.clips import Sizer, VideoRules, plan
 from vlm.processors.media.pictures import Picture
+from vlm.processors.media.video import Video
 from vlm.processors.options import MediaOptions
 
 _LOW_DETAIL_TOKENS = 256
@@ -30,9 +32,8 @@ def fit(size: tuple[int, int], unit: int, least: int, most: int) -> tuple[int, i
     return across * unit, min(down, max(1, tokens // across)) * unit
 
 
-class QwenProcessor:
-    placeholders: Mapping[Modality, str] = {"image": "<|image_pad|>"}
-    tiles = False
+class QwenProcessor(Processor):
+    placeholders: Mapping[Modality, str] = {"image": "<|image_pad|>", "video": "<|video_pad|>"}
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         config = checkpoint.image_config
@@ -41,6 +42,10 @@ class QwenProcessor:
         limits = {**config.get("size", {}), **config}
         self._least: int = limits.get("min_pixels") or limits.get("shortest_edge", 56 * 56)
         self._most: int = limits.get("max_pixels") or limits.get("longest_edge", 1280 * 28 * 28)
+        self._rules = VideoRules(2.0, 4, 768, group=config.get("temporal_patch_size", 2))
+        # Qwen2.5-VL counts time in these steps a second. Qwen2-VL counts slices.
+        timed = checkpoint.config.get("model_type") == "qwen2_5_vl"
+        self._steps = checkpoint.config["vision_config"].get("tokens_per_second", 4) if timed else 0
 
     def picture(self, picture: Picture, options: MediaOptions) -> View:
         size = fit(picture.size, self._unit, *self._bounds(options))
@@ -51,6 +56,27 @@ class QwenProcessor:
         offsets = np.indices((1, rows, columns)).reshape(3, -1)
         run = Run(source, self.placeholders["image"], item.tokens, offsets=offsets)
         return View([run], SeenMedia("image", item.tokens, picture.size, size))
+
+    def video(self, video: Video, options: MediaOptions, room: Room) -> View:
+        clip = plan(video, options, room, self._rules, self._sizer(video.size, options))
+        rows, columns = clip.size[1] // self._unit, clip.size[0] // self._unit
+        offsets = np.indices((clip.slices, rows, columns))
+        if self._steps:
+            seconds = np.array(clip.times[:: self._rules.group]) - clip.times[0]
+            offsets[0] = (seconds * self._steps + 1e-4)[:, None, None]  # rounds down
+        source, token = clip.source(self._patch), self.placeholders["video"]
+        return View([Run(source, token, source.item.tokens, 0, offsets.reshape(3, -1))], clip.seen)
+
+    def _sizer(self, size: Size, options: MediaOptions) -> Sizer:
+        least, most = self._bounds(options)
+        floor = 2 * (options.get("min_pixels") or 0)  # with space for rounding
+
+        def within(tokens: int) -> tuple[Size, int]:
+            cap = min(most, max(floor, tokens * self._unit**2))
+            fitted = fit(size, self._unit, min(least, cap), cap)
+            return fitted, math.prod(fitted) // self._unit**2
+
+        return within
 
     def _bounds(self, options: MediaOptions) -> tuple[int, int]:
         """A bound that the caller gave pushes the checkpoint's other one aside."""

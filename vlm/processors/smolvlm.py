@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from datetime import timedelta
 from itertools import product
 
 import numpy as np
@@ -10,17 +11,24 @@ from PIL import Image
 from vlm.checkpoint import Checkpoint
 from vlm.errors import InvalidInput
 from vlm.inputs import MediaItem, Modality, SeenMedia
-from vlm.processors.base import LazyItem, Run, View, digest_of
+from vlm.processors.base import LazyItem, Processor, Room, Run, Size, View, digest_of
+from vlm.processors.clips import VideoRules, plan
 from vlm.processors.media.pictures import Picture
+from vlm.processors.media.video import Video
 from vlm.processors.options import MediaOptions
 
 _FENCE, _WHOLE, _FILL = "<fake_token_around_image>", "<global-img>", "<image>"
 
-Size = tuple[int, int]
+_ONES = (
+    "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen "
+    "fifteen sixteen seventeen eighteen nineteen"
+)
+_TENS = "twenty thirty forty fifty sixty seventy eighty ninety"
 
 
-class SmolProcessor:
-    placeholders: Mapping[Modality, str] = {"image": _FILL}
+class SmolProcessor(Processor):
+    placeholders: Mapping[Modality, str] = {"image": _FILL, "video": "<video>"}
+    untemplated = ("video",)
     tiles = True
 
     def __init__(self, checkpoint: Checkpoint) -> None:
@@ -31,6 +39,10 @@ class SmolProcessor:
         self._filter = Image.Resampling(config.get("resample", Image.Resampling.LANCZOS))
         self._patches: int = self._tile // model["vision_config"].get("patch_size", 32)
         self._tokens: int = (self._patches // model.get("scale_factor", 2)) ** 2
+        sampling = config.get("video_sampling", {})
+        self._rules = VideoRules(
+            sampling.get("fps", 1), 4, sampling.get("max_frames", 64), text_tokens=14
+        )
 
     def picture(self, picture: Picture, options: MediaOptions) -> View:
         scaled, canvas = self._sizes(picture.size, options)
@@ -56,6 +68,21 @@ class SmolProcessor:
             ]
         layout += ["\n" * (count > 1) + _FENCE + _WHOLE, runs[-1], _FENCE]
         return View(layout, SeenMedia("image", item.tokens, picture.size, canvas))
+
+    def video(self, video: Video, options: MediaOptions, room: Room) -> View:
+        """One tile for each frame, in the words that SmolVLM2 was trained on."""
+        scaled, tile = self._sizes(video.size, options | MediaOptions(detail="low"))
+        room = Room(room.aim - 32, room.most)  # for the opening sentence
+        clip = plan(video, options, room, self._rules, lambda _: (tile, self._tokens))
+        source = clip.source(self._tile // self._patches, self._filter, via=scaled)
+        layout: list[str | Run] = [
+            f"You are provided the following series of {_in_words(clip.slices)} frames from a "
+            f"{timedelta(seconds=int(video.end + 0.01))} [H:MM:SS] video.\n"
+        ]
+        for i, seconds in enumerate(map(int, clip.times)):
+            label = f"\nFrame from {seconds // 60:02}:{seconds % 60:02}:{_FENCE}{_WHOLE}"
+            layout += [label, Run(source, _FILL, self._tokens, i * self._tokens), _FENCE]
+        return View([*layout, "\n\n"], clip.seen)
 
     def _sizes(self, size: Size, options: MediaOptions) -> tuple[Size, Size]:
         """The picture is scaled to the first size, then stretched to the second: whole tiles."""
@@ -86,6 +113,17 @@ class SmolProcessor:
         tiles = np.asarray(image).reshape(-1, tile, canvas[0] // tile, tile, 3).swapaxes(1, 2)
         whole = np.asarray(image.resize((tile, tile), self._filter))
         return np.concatenate([tiles.reshape(-1, tile, tile, 3), whole[None]])
+
+
+def _in_words(number: int) -> str:
+    for size, name in ((1000, "thousand"), (100, "hundred")):
+        if number >= size:
+            rest = number % size
+            tail = f"{' and' if rest < 100 else ','} {_in_words(rest)}" if rest else ""
+            return f"{_in_words(number // size)} {name}{tail}"
+    if number < 20:
+        return _ONES.split()[number]
+    return _TENS.split()[number // 10 - 2] + (f"-{_in_words(number % 10)}" if number % 10 else "")
 
 
 def _scaled(size: Size, longest: int) -> Size:

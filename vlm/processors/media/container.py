@@ -1,17 +1,19 @@
 """Opens video and sound files with FFmpeg, which may read the given bytes and nothing else."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, TypeVar
 
 import av
 from av.container import InputContainer
-from av.stream import Stream
+from av.stream import Disposition, Stream
 
 from vlm.errors import InvalidInput
 from vlm.processors.media import formats
 from vlm.processors.media.blob import Blob
 from vlm.processors.media.policy import MediaPolicy
+
+Track = TypeVar("Track", bound=Stream)
 
 # Playlists and scripts (HLS, DASH, concat) name other files, and are left out.
 _DEMUXERS = (
@@ -19,6 +21,7 @@ _DEMUXERS = (
     "wav,w64,mp3,flac,aac,ac3,aiff,caf,au,amr"
 )
 _WANTED = {
+    "file": "a picture, document, video or recording in a known format",
     "video": "a video in a known format (such as MP4, MOV, WebM, MKV, AVI or GIF)",
     "recording": "a recording in a known format (such as WAV, MP3, FLAC, OGG, M4A or WebM)",
 }
@@ -43,9 +46,18 @@ def open_container(blob: Blob, what: str, policy: MediaPolicy) -> Iterator[Input
             yield container
 
 
-def check_decoder(stream: Stream) -> None:
-    if stream.codec_context is None:
+def main_stream(streams: Sequence[Track]) -> Track | None:
+    """The one that a player would choose. A song's cover art is not a video."""
+    tracks = [stream for stream in streams if not stream.disposition & Disposition.attached_pic]
+    stream = max(tracks, key=lambda one: bool(one.disposition & Disposition.default), default=None)
+    if stream is not None and stream.codec_context is None:
         raise InvalidInput(f"the {stream.type} is in a codec that cannot be decoded")
+    return stream
+
+
+def has_video(blob: Blob, policy: MediaPolicy) -> bool:
+    with open_container(blob, "file", policy) as container:
+        return main_stream(container.streams.video) is not None
 
 
 def packets(container: InputContainer, stream: Stream) -> Iterator["av.Packet[Any]"]:

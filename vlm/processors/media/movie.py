@@ -12,7 +12,6 @@ from typing import Any
 import av
 import numpy as np
 from av.container import InputContainer
-from av.stream import Disposition
 from av.video.reformatter import VideoReformatter
 from PIL import Image
 
@@ -94,13 +93,9 @@ class Movie:
     @contextmanager
     def _open(self, threads: int) -> Iterator[tuple[InputContainer, av.VideoStream]]:
         with containers.open_container(self._blob, "video", self._policy) as container:
-            cover_art = Disposition.attached_pic
-            streams = [one for one in container.streams.video if not one.disposition & cover_art]
-            if not streams:
+            if (stream := containers.main_stream(container.streams.video)) is None:
                 sound = " It has sound: send it as audio." if container.streams.audio else ""
                 raise InvalidInput(f"the file has no video track.{sound}".rstrip("."))
-            stream = max(streams, key=lambda one: bool(one.disposition & Disposition.default))
-            containers.check_decoder(stream)
             stream.codec_context.options = {"max_pixels": str(self._policy.max_pixels)}
             stream.codec_context.thread_type = "AUTO"
             stream.codec_context.thread_count = threads

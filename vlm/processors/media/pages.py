@@ -13,7 +13,10 @@ _RANGE = re.compile(r"\s*(\d{1,9})?\s*(?:([-–])\s*(\d{1,9})?)?\s*")
 
 
 def select(pages: Pages | None, count: int, policy: MediaPolicy) -> list[int]:
-    """The indices, from 0, of `pages` such as `"1-3,7,10-"`, which count from 1."""
+    """The indices, from 0, of `pages` such as `"1-3,7,10-"`, which count from 1.
+
+    A range may run past the end, so that one range can serve documents of any length.
+    """
     if pages is None:
         pages = "1-"
     pieces = str(pages).split(",") if isinstance(pages, str | int) else list(map(str, pages))
@@ -23,7 +26,7 @@ def select(pages: Pages | None, count: int, policy: MediaPolicy) -> list[int]:
         if not match or len(piece) > 64 or not (match[1] or match[3]):
             raise InvalidInput('pages must be numbers and ranges, such as "1-3,7,10-"', "pages")
         first = int(match[1] or 1)
-        last = int(match[3] or count) if match[2] else first
+        last = min(int(match[3] or count), count) if match[2] else first
         if not 1 <= first <= last <= count:
             raise InvalidInput(
                 f"pages {piece.strip()} is not a range within the file's pages, 1-{count}", "pages"

@@ -12,10 +12,11 @@ from PIL import ExifTags, Image, ImageFile, ImageOps, TiffImagePlugin
 
 from vlm.errors import InvalidInput
 from vlm.processors.media import formats
+from vlm.processors.media.blob import Blob
 from vlm.processors.media.colour import to_srgb
 from vlm.processors.media.pages import Pages, select
 from vlm.processors.media.policy import MediaPolicy
-from vlm.processors.media.sources import Source, read
+from vlm.processors.media.sources import Source, locate
 
 # Named readers, because Image.open would also try formats that run other programs, such as EPS.
 _READERS = {
@@ -54,19 +55,21 @@ def load_image(source: Source) -> Image.Image:
     gives its first page, and an animation its first frame. Raises `InvalidInput`.
     """
     policy = MediaPolicy()
-    return open_pictures(read(source, policy), policy, pages=1)[0].decode()
+    return open_pictures(locate(source, policy), policy, pages=1)[0].decode()
 
 
 def open_pictures(
-    content: bytes | Image.Image, policy: MediaPolicy, pages: Pages | None = None
+    content: bytes | Blob | Image.Image, policy: MediaPolicy, pages: Pages | None = None
 ) -> list[Picture]:
     """One picture for each of a file's `pages`, which by default are all of them."""
     if isinstance(content, Image.Image):
         return [_from_memory(content, policy)] * len(select(pages, 1, policy))
-    kind = formats.sniff(content[: formats.HEAD])
+    blob = Blob(content) if isinstance(content, bytes) else content
+    kind = formats.sniff(blob.head)
     if kind not in formats.PICTURES:
         wanted = f"a picture or document in a known format ({', '.join(formats.PICTURES)})"
-        raise formats.wrong_format(content, wanted)
+        raise formats.wrong_format(blob.head, wanted)
+    content = blob.read()
     if kind == "PDF":
         from vlm.processors.media import pdf
 

@@ -1,14 +1,14 @@
 """Recordings and soundtracks, as the 16 kHz mono waveform that speech models take."""
 
+import hashlib
 import itertools
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 
 import av
 import numpy as np
 from av.container import InputContainer
-from av.stream import Disposition
 
 from vlm.errors import InvalidInput
 from vlm.processors.media import container as containers
@@ -20,9 +20,10 @@ RATE = 16_000
 
 @dataclass(frozen=True)
 class Sound:
-    digest: bytes
+    digest: bytes  # covers the content and the window
     start: float  # of the first sample, in seconds from the file's start
-    seconds: float  # by the packets; decoding may give a few hundredths less
+    seconds: float  # by the packets; decoding may differ by a few hundredths
+    window: tuple[int, int]  # the track's samples that it holds
     blob: Blob
     policy: MediaPolicy
 
@@ -31,47 +32,44 @@ class Sound:
 
     def pieces(self) -> Iterator[np.ndarray]:
         """The float32 waveform in short pieces, so that a long one need never be held."""
-        samples = 0
-        with _open(self.blob, self.policy) as (container, stream):
-            if stream is not None:
-                for piece in _resample(_frames(container, stream)):
-                    samples += len(piece)
-                    self.policy.check_seconds(samples / RATE - 1)
-                    yield piece
-        if not samples:
+        (first, last), done = self.window, 0
+        with containers.open_container(self.blob, "recording", self.policy) as container:
+            stream = containers.main_stream(container.streams.audio)
+            for piece in _resample(_frames(container, stream)) if stream else ():
+                if len(wanted := piece[max(0, first - done) : last - done]):
+                    yield wanted
+                done += len(piece)
+                self.policy.check_seconds(done / RATE - 1)
+                if done >= last:
+                    break
+        if done <= first:
             raise InvalidInput("the recording is empty or damaged: no sound can be decoded")
 
 
-def open_sound(blob: Blob, policy: MediaPolicy) -> Sound | None:
-    """Reads the packets and decodes none. None if the file has no sound track."""
-    with _open(blob, policy) as (container, stream):
-        if stream is None:
+def open_sound(
+    blob: Blob, policy: MediaPolicy, start: float | None = None, end: float | None = None
+) -> Sound | None:
+    """Reads the packets and decodes none. None if there is no sound from `start` to `end`."""
+    with containers.open_container(blob, "recording", policy) as container:
+        if (stream := containers.main_stream(container.streams.audio)) is None:
             return None
         containers.check_length(blob, container, "recording", policy)
         tick, ticks = float(stream.time_base or 0), 0
-        first = last = None
+        stamps: list[int] = []
         for packet in containers.packets(container, stream):
             ticks += packet.duration or 0
             if packet.pts is not None:
-                first, last = packet.pts if first is None else first, packet.pts
+                stamps[1:] = [packet.pts]  # keeps the first and the latest
             policy.check_seconds(ticks * tick - 1)
-        start = max(0.0, (first or 0) * tick - containers.origin(container))
-    seconds = (ticks or (last or 0) - (first or 0)) * tick
-    return Sound(blob.digest(), start, seconds, blob, policy)
-
-
-@contextmanager
-def _open(
-    blob: Blob, policy: MediaPolicy
-) -> Iterator[tuple[InputContainer, av.AudioStream | None]]:
-    with containers.open_container(blob, "recording", policy) as container:
-        streams = container.streams.audio
-        stream = max(
-            streams, key=lambda one: bool(one.disposition & Disposition.default), default=None
-        )
-        if stream is not None:
-            containers.check_decoder(stream)
-        yield container, stream
+        stamps = stamps or [0]
+        begins = max(0.0, stamps[0] * tick - containers.origin(container))
+    length = (ticks or stamps[-1] - stamps[0]) * tick
+    first, last = max(0.0, (start or 0) - begins), 1e9 if end is None else end - begins
+    window = (round(first * RATE), round(last * RATE))
+    if (first and first >= length) or window[0] >= window[1]:
+        return None
+    digest = hashlib.sha256(blob.digest() + repr(window).encode()).digest()
+    return Sound(digest, begins + first, min(last, length) - first, window, blob, policy)
 
 
 def _frames(container: InputContainer, stream: av.AudioStream) -> Iterator[av.AudioFrame]:

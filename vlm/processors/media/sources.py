@@ -44,7 +44,7 @@ def locate(source: Source, policy: MediaPolicy) -> Blob | Image.Image:
     )
 
 
-def from_base64(text: str) -> bytes:
+def _from_base64(text: str) -> bytes:
     """Also takes line breaks, missing padding, percent escapes and the URL-safe alphabet."""
     try:
         return pybase64.b64decode(text, validate=True)
@@ -62,6 +62,16 @@ def has_scheme(text: str) -> bool:
     return _SCHEME.match(text) is not None
 
 
+def as_url(data: Source) -> Source:
+    """For fields that hold bare base64, though some clients put a URL there."""
+    return f"data:;base64,{data}" if isinstance(data, str) and not has_scheme(data) else data
+
+
+def is_remote(source: object) -> bool:
+    match = _SCHEME.match(source) if isinstance(source, str) else None
+    return bool(match and match[2])
+
+
 def _from_text(text: str, policy: MediaPolicy) -> Blob:
     if not (match := _SCHEME.match(text)):
         return _from_path(text, policy)
@@ -71,7 +81,7 @@ def _from_text(text: str, policy: MediaPolicy) -> Blob:
         if comma < 0:
             raise InvalidInput("a data URL needs a comma before its data")
         if text[:comma].rstrip().lower().endswith("base64"):
-            return Blob(from_base64(text[comma + 1 :]))
+            return Blob(_from_base64(text[comma + 1 :]))
         return Blob(unquote_to_bytes(text[comma + 1 :].encode(errors="replace")))
     if scheme in ("http", "https"):
         from vlm.processors.media.fetch import fetch

@@ -12,6 +12,7 @@ from PIL import Image, ImageSequence
 from vlm.errors import InvalidInput
 from vlm.processors.media import formats, pictures
 from vlm.processors.media.blob import Blob
+from vlm.processors.media.movie import Movie
 from vlm.processors.media.policy import MediaPolicy
 
 # Takes a frame's place in the result, and the frame as displayed. Called from several threads.
@@ -30,11 +31,16 @@ class Video:
     extract: Callable[[Sequence[int], Keep], None]
 
     def decode(
-        self, frames: Sequence[int], size: tuple[int, int], resample: Image.Resampling
+        self,
+        frames: Sequence[int],
+        size: tuple[int, int],
+        resample: Image.Resampling,
+        via: tuple[int, int] | None = None,
     ) -> np.ndarray:
         """uint8 [frames, height, width, 3]. `frames` index `times`; they may repeat, never fall.
 
-        Each frame is resized as it appears, so memory follows the result and not the file.
+        Each frame is resized as it appears, first to `via` if that is given, so memory follows the
+        result and not the file.
         """
         result = np.empty((len(frames), size[1], size[0], 3), np.uint8)
         distinct = sorted(set(frames))
@@ -42,6 +48,7 @@ class Video:
         def keep(place: int, image: Image.Image) -> None:
             frame = distinct[place]
             rows = slice(bisect.bisect_left(frames, frame), bisect.bisect_right(frames, frame))
+            image = image.resize(via, resample) if via else image
             result[rows] = np.asarray(image.resize(size, resample))[..., :3]
 
         self.extract(distinct, keep)
@@ -88,8 +95,6 @@ def open_video(content: Blob | Image.Image, policy: MediaPolicy) -> Video:
         return _open_animation(content.read(), kind, policy)
     if kind in ("JPEG", "BMP", "HEIC"):
         return from_frames(pictures.open_pictures(content.read(), policy), fps=1)
-    from vlm.processors.media.movie import Movie
-
     movie = Movie(content, policy)
     return Video(movie.size, content.digest(), movie.times, movie.end, movie.extract)
 

@@ -1,0 +1,82 @@
+"""Chooses a video's frames and their size, so that it fits in the context."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from PIL import Image
+
+from vlm.errors import InvalidInput
+from vlm.inputs import MediaItem, SeenMedia
+from vlm.processors.base import LazyItem, Room, Size, digest_of
+from vlm.processors.media.video import Video
+from vlm.processors.options import MediaOptions
+
+# Takes the tokens that a slice should stay within. Gives the frames' size and the slice's tokens.
+Sizer = Callable[[int], tuple[Size, int]]
+
+_LEGIBLE = 128  # tokens a slice: rather than go under this, take fewer frames
+_SMALLEST = 32  # how far frames shrink where the caller has fixed their rate
+
+
+@dataclass(frozen=True)
+class VideoRules:
+    """A family's habits."""
+
+    fps: float
+    min_frames: int
+    max_frames: int
+    group: int = 1  # frames in a slice
+    text_tokens: int = 0  # the most that the layout adds to each slice
+
+
+@dataclass(frozen=True)
+class Clip:
+    video: Video
+    frames: list[int]  # the last is repeated to fill the last slice
+    times: tuple[float, ...]  # of each of `frames`
+    size: Size
+    slices: int
+    slice_tokens: int
+
+    @property
+    def seen(self) -> SeenMedia:
+        times = tuple(dict.fromkeys(self.times))
+        return SeenMedia(
+            "video", self.slices * self.slice_tokens, self.video.size, self.size, times
+        )
+
+    def source(
+        self,
+        patch: int,
+        resample: Image.Resampling = Image.Resampling.BICUBIC,
+        via: Size | None = None,
+    ) -> LazyItem:
+        """The item, whose frames are resized on the host: first to `via`, if that is given."""
+        digest = digest_of(self.video.digest, self.frames, self.times, self.size, via)
+        grid = (self.slices, self.size[1] // patch, self.size[0] // patch)
+        item = MediaItem("video", digest, self.size, grid, self.seen.tokens, self.times)
+        return LazyItem(item, lambda: self.video.decode(self.frames, self.size, resample, via))
+
+
+def plan(video: Video, options: MediaOptions, room: Room, rules: VideoRules, sizer: Sizer) -> Clip:
+    """Lowers the size and then the rate. A rate that the caller gave yields only to max_frames."""
+    fps, cap = options.get("fps"), options.get("max_frames")
+    if fps:
+        least, most = 1, cap or len(video.times)
+    else:
+        affordable = max(1, room.aim // (sizer(_LEGIBLE)[1] + rules.text_tokens)) * rules.group
+        most = min(cap or rules.max_frames, affordable)
+        least = min(rules.min_frames, most)
+    window = video.window(options.get("start"), options.get("end"))
+    frames = video.sample(window, fps or rules.fps, least, most)
+    slices = math.ceil(len(frames) / rules.group)
+    size, tokens = sizer(max(_SMALLEST, room.aim // slices - rules.text_tokens))
+    if slices * tokens > room.most:
+        raise InvalidInput(
+            f"{len(frames)} frames at {size[0]}x{size[1]} take {slices * tokens} tokens, but the "
+            f"context has room for {room.most}; lower fps or max_frames, or set start and end"
+        )
+    frames += frames[-1:] * (-len(frames) % rules.group)
+    times = tuple(video.times[frames].round(6).tolist())
+    return Clip(video, frames, times, size, slices, tokens)

@@ -1,0 +1,80 @@
+"""A media part to the pictures, video or sound in it. Nothing here depends on the model."""
+
+from dataclasses import dataclass, field
+
+from vlm.errors import InvalidInput
+from vlm.inputs import Modality
+from vlm.processors.media import formats
+from vlm.processors.media.blob import Blob
+from vlm.processors.media.container import has_video
+from vlm.processors.media.pictures import Picture, open_pictures
+from vlm.processors.media.policy import MediaPolicy
+from vlm.processors.media.sound import Sound, open_sound
+from vlm.processors.media.sources import Source, locate, read
+from vlm.processors.media.video import Video, from_frames, open_video
+from vlm.processors.messages import MediaPart
+from vlm.processors.options import APPLICABLE, MediaOptions
+
+_FRAME_LIST_FPS = 2.0
+_NOUNS = {"image": "a picture or document", "video": "a video", "audio": "a recording"}
+
+
+@dataclass(frozen=True)
+class Opened:
+    options: MediaOptions  # the part's, over the request's
+    pictures: list[Picture] = field(default_factory=list)
+    video: Video | None = None
+    sound: Sound | None = None  # beside a video only if it is to be heard
+    items: int = 1  # as the request's limit counts them
+
+
+def open_part(part: MediaPart, defaults: MediaOptions, policy: MediaPolicy) -> Opened:
+    """Reads headers and packets. It blocks on the disk or the network."""
+    options = defaults | part.options
+    if isinstance(part.source, list):
+        _check_options(part, "video")
+        fps = options.get("fps") or _FRAME_LIST_FPS  # their spacing, and so every one is taken
+        video = from_frames(_open_frames(part.source, policy), fps)
+        return Opened(options | MediaOptions(fps=fps), video=video, items=len(part.source))
+
+    content = locate(part.source, policy)
+    kind = formats.sniff(content.head) if isinstance(content, Blob) else "pixels"
+    still = kind in (*formats.PICTURES, "pixels")
+    modality = part.modality
+    if modality is None:
+        moving = isinstance(content, Blob) and not still and has_video(content, policy)
+        modality = "image" if still else "video" if moving else "audio"
+    _check_options(part, modality)
+
+    if modality == "image":
+        # A request's page range is for its documents, and leaves its photographs alone.
+        pages = (options if kind in ("PDF", "TIFF") else part.options).get("pages")
+        pictures = open_pictures(content, policy, pages)
+        return Opened(options, pictures, items=len(pictures))
+    sound = None
+    heard = modality == "audio" or options.get("use_audio_in_video")
+    if heard and isinstance(content, Blob) and not still:
+        sound = open_sound(content, policy, options.get("start"), options.get("end"))
+    if modality == "video":
+        return Opened(options, video=open_video(content, policy), sound=sound)
+    if sound is None:
+        window = " between start and end" if options.keys() & {"start", "end"} else ""
+        raise InvalidInput(f"the file has no sound{window}")
+    return Opened(options, sound=sound)
+
+
+def _check_options(part: MediaPart, modality: Modality) -> None:
+    if misplaced := sorted(part.options.keys() - APPLICABLE[modality]):
+        raise InvalidInput(f"{misplaced[0]} does not apply to {_NOUNS[modality]}")
+
+
+def _open_frames(sources: list[Source], policy: MediaPolicy) -> list[Picture]:
+    policy.check_items(len(sources))
+    frames: list[Picture] = []
+    for number, source in enumerate(sources):
+        try:
+            frames += open_pictures(read(source, policy), policy)
+        except InvalidInput as error:
+            raise InvalidInput(f"frame {number}: {error}") from None
+        policy.check_items(len(frames))
+    return frames

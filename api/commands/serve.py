@@ -11,9 +11,8 @@ import uvicorn
 from vlm import LoadError
 from vlm.config import engine_config
 from vlm.engine.engine import Engine
-from vlm.processors.media.policy import MediaPolicy
 from vlm_api.app import create_app
-from vlm_api.flags import add_engine_flags, engine_options
+from vlm_api.flags import add_client_flags, add_engine_flags, client_policy, engine_options
 
 log = logging.getLogger("vlm")
 
@@ -23,11 +22,12 @@ def add_flags(parser: ArgumentParser) -> None:
     parser.add_argument("--port", type=int, default=8000, help="default: %(default)s")
     parser.add_argument("--no-ui", action="store_true", help="serve the REST API alone")
     add_engine_flags(parser)
+    add_client_flags(parser)
 
 
 def run(flags: Namespace) -> int:
     """The port answers while the model loads, with 503."""
-    engine = Engine(engine_config(flags.model, engine_options(flags)), MediaPolicy(trusted=False))
+    engine = Engine(engine_config(flags.model, engine_options(flags)), client_policy(flags))
     listener = _listen(flags.host, flags.port)
     settings = uvicorn.Config(create_app(engine), log_level="warning", timeout_keep_alive=75)
     server = uvicorn.Server(settings)

@@ -16,6 +16,7 @@ from vlm.processors.options import MediaOptions
 Sizer = Callable[[int], tuple[Size, int]]
 
 _LEGIBLE = 128  # tokens a slice: rather than go under this, take fewer frames
+_MOST_SAMPLES = 1 << 20  # bounds the arithmetic; no context holds as many
 _SMALLEST = 32  # how far frames shrink where the caller has fixed their rate
 
 
@@ -63,7 +64,7 @@ def plan(video: Video, options: MediaOptions, room: Room, rules: VideoRules, siz
     """Lowers the size and then the rate. A rate that the caller gave yields only to max_frames."""
     fps, cap = options.get("fps"), options.get("max_frames")
     if fps:
-        least, most = 1, cap or len(video.times)
+        least, most = 1, min(cap or _MOST_SAMPLES, _MOST_SAMPLES)
     else:
         affordable = max(1, room.aim // (sizer(_LEGIBLE)[1] + rules.text_tokens)) * rules.group
         most = min(cap or rules.max_frames, affordable)

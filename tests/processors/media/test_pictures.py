@@ -197,6 +197,7 @@ def test_refusals_name_the_cause(content, message):
     [
         (None, [0, 1, 2]),
         ("2-", [1, 2]),
+        ("2-9", [1, 2]),
         ("-2", [0, 1]),
         ("3, 1", [2, 0]),
         (2, [1]),
@@ -214,7 +215,7 @@ def test_documents_become_their_pages(kind, pages, expected):
         assert distance(image, colours[index]) < 3
 
 
-@pytest.mark.parametrize("pages", ["0", "4", "3-2", "2-9", "", "-", "one", [], "1,,2", "9" * 99])
+@pytest.mark.parametrize("pages", ["0", "4", "3-2", "4-9", "", "-", "one", [], "1,,2", "9" * 99])
 def test_bad_page_ranges(pages):
     with pytest.raises(InvalidInput, match="pages"):
         open_pictures(drawn.coloured_pages([RED] * 3, "PDF"), POLICY, pages)

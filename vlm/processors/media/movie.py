@@ -106,7 +106,7 @@ class Movie:
         tick, origin = float(stream.time_base or 0), containers.origin(container)
         period = 1 / float(stream.guessed_rate or 25)
         shown, keys = array("q"), array("q")  # keys holds pairs: when shown, and when decoded
-        first, count, latest, last_length = None, 0, -(2**63), 0.0
+        first, count = None, 0
         for packet in containers.packets(container, stream):
             if first is None:
                 first = next(iter(_decode(stream, packet)), None)
@@ -119,9 +119,7 @@ class Movie:
                 keys.extend((stamp, stamp if packet.dts is None else packet.dts))
             if not packet.is_discard:  # trimmed away, and kept only for later frames to refer to
                 shown.append(stamp)
-                if stamp > latest:
-                    latest, last_length = stamp, (packet.duration or 0) * tick
-                    self._policy.check_seconds(stamp * tick - origin)
+                self._policy.check_seconds(stamp * tick - origin)
         if (first := first or next(iter(_decode(stream, None)), None)) is None:
             raise InvalidInput("the video is damaged or cut short: no frame can be decoded")
 
@@ -138,7 +136,8 @@ class Movie:
         else:
             self._stamps = stamps[stamps >= first.pts]  # a cut may leave frames with no keyframe
             self.times = self._stamps * tick - min(origin, self._stamps[0] * tick)
-        self.end = float(self.times[-1]) + (last_length if last_length > 0 else period)
+        gaps = np.diff(self.times)  # a packet's own duration is often missing or wrong
+        self.end = float(self.times[-1] + (np.median(gaps) if len(gaps) else period))
         self._policy.check_seconds(self.times[-1])
         return first
 

@@ -71,6 +71,8 @@ class Sampling(Struct, frozen=True):
     frequency_penalty: float = 0.0
     logit_bias: tuple[tuple[int, float], ...] = ()
     logprobs: int | None = None  # how many alternatives to report; None reports nothing
+    grammar: str | None = None  # in llguidance's Lark
+    embeds: bool = False  # report the last token's final state
 
     @property
     def penalised(self) -> bool:

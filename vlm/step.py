@@ -1,6 +1,6 @@
 """What the scheduler and the runtime say to each other about one step. Plain data, on the host."""
 
-from typing import Literal
+from typing import Literal, Protocol
 
 import numpy as np
 from msgspec import Struct
@@ -29,6 +29,16 @@ class History(Struct, frozen=True, eq=False):
     prompt_length: int
 
 
+class Guide(Protocol):
+    """Keeps one sequence within its grammar."""
+
+    def mask(self) -> bytes:
+        """A bit for each token that may come next, lowest first."""
+
+    def advance(self, tokens: list[int]) -> str | None:
+        """Returns why the grammar cannot go on, if it cannot."""
+
+
 class Chunk(Struct, frozen=True, eq=False):
     """The tokens of one sequence that one step computes.
 
@@ -43,6 +53,7 @@ class Chunk(Struct, frozen=True, eq=False):
     pages: tuple[int, ...]  # exactly those that hold tokens 0 to `end`
     positions: np.ndarray | int
     sampling: Sampling | None  # None where the prompt goes on past this chunk
+    guide: Guide | None = None
     token_ids: np.ndarray | None = None
     features: tuple[FeatureRows, ...] = ()
     history: History | None = None
@@ -74,6 +85,7 @@ class StepResult(Struct, frozen=True):
 
     tokens: dict[int, list[int]]
     logprobs: dict[int, list[Logprobs]] = {}
+    embeddings: dict[int, bytes] = {}  # float32, of length 1
 
 
 class Progress(Struct, frozen=True, array_like=True):
@@ -85,3 +97,18 @@ class Progress(Struct, frozen=True, array_like=True):
     finish_reason: FinishReason | None = None
     logprobs: list[Logprobs] | None = None
     error: str | None = None
+    callers_fault: bool = False
+    embedding: bytes | None = None
+    queued: float = 0.0  # seconds that it waited to be admitted
+
+
+class Gauges(Struct, frozen=True, array_like=True):
+    """How full the scheduler is. What is only cached does not count as used."""
+
+    running: int = 0
+    waiting: int = 0
+    pages_used: int = 0
+    pages: int = 0
+    feature_tokens_used: int = 0
+    feature_tokens: int = 0
+    preemptions: int = 0

@@ -15,7 +15,7 @@ from msgspec import Struct
 
 from vlm.config import EngineConfig
 from vlm.inputs import Request
-from vlm.step import Progress
+from vlm.step import Gauges, Progress
 
 
 class Open(Struct, tag=True):
@@ -68,7 +68,10 @@ class Abort(Struct, tag=True):
 
 
 class Stepped(Struct, tag=True):
+    """Also sent with no progress: now and then during long work, and on falling idle."""
+
     progress: list[Progress]
+    gauges: Gauges
 
 
 class Hear(Struct):

@@ -6,11 +6,12 @@ import socket
 import sys
 from queue import SimpleQueue
 from threading import Thread
+from typing import Any
 
 from vlm.wire import Channel, ToWorker
 
 
-def listen(channel: Channel[ToWorker], inbox: SimpleQueue[ToWorker]) -> None:
+def listen(channel: Channel[ToWorker], inbox: SimpleQueue[Any]) -> None:
     """Ends the process the moment that the front is gone, whatever it is doing."""
     try:
         while True:
@@ -26,7 +27,7 @@ def main() -> None:
     logging.basicConfig(format="vlm: %(message)s")
     logging.getLogger("vlm").setLevel(int(sys.argv[2]))
     channel: Channel[ToWorker] = Channel(socket.socket(fileno=int(sys.argv[1])), ToWorker)
-    inbox: SimpleQueue[ToWorker] = SimpleQueue()
+    inbox: SimpleQueue[Any] = SimpleQueue()
     Thread(target=listen, args=(channel, inbox), daemon=True).start()
 
     from vlm.runtime.worker import run  # torch takes seconds to import, so listen first

@@ -35,6 +35,7 @@ class Runner:
         self.backend, self._decoder, self._page_size = backend, model.decoder, budgets.page_size
         self.features = Features(model.tower, sizes.slice_tokens)
         self._sampler = Sampler(backend, budgets.seats, config.vocab_size)
+        self._states: Tensor | None = None  # of the last forward pass, if it could be embedding
         # Zeros, since attention may multiply the unused slots of a page by a zero weight.
         shape = config.attention.cache_shape(budgets.pages, budgets.page_size)
         self._caches = [
@@ -52,11 +53,15 @@ class Runner:
         self.features.forget(plan.evict)
         index = bisect_left(self._graphs, len(plan.decodes), key=lambda graph: graph.size)
         if plan.prefills or index == len(self._graphs):
-            return self._decoder.head(self._run(plan))
+            self._states = self._run(plan)
+            return self._decoder.head(self._states)
+        self._states = None
         return self._decoder.head(self._replay(self._graphs[index], plan.decodes))
 
     def sample(self, plan: StepPlan, logits: Tensor) -> Sampled:
-        return self._sampler(logits, [chunk for chunk in plan.chunks if chunk.sampling])
+        return self._sampler(
+            logits, [chunk for chunk in plan.chunks if chunk.sampling], self._states
+        )
 
     def _run(self, plan: StepPlan) -> Tensor:
         if plan.encode:

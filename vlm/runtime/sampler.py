@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from vlm.backends import Backend
@@ -26,16 +27,20 @@ class Sampled:
     ids: list[int]
     alternatives: dict[int, int]  # by row, for those that asked for logprobs
     download: Download
+    embedded: tuple[int, ...] = ()  # ids; their vectors are the download's last array
 
     def wait(self) -> StepResult:
-        tokens, *scores = (array.tolist() for array in self.download.wait())
+        arrays = list(self.download.wait())
+        vectors = zip(self.embedded, arrays.pop(), strict=True) if self.embedded else ()
+        tokens, *scores = (array.tolist() for array in arrays)
         logprobs = {
             self.ids[row]: [Logprobs(chosen, list(zip(ids[:count], top[:count], strict=True)))]
             for (row, count), chosen, top, ids in zip(
                 self.alternatives.items(), *scores, strict=False
             )
         }
-        return StepResult({i: [t] for i, t in zip(self.ids, tokens, strict=True)}, logprobs)
+        chosen = {i: [t] for i, t in zip(self.ids, tokens, strict=True)}
+        return StepResult(chosen, logprobs, {i: vector.tobytes() for i, vector in vectors})
 
 
 class Sampler:
@@ -44,17 +49,21 @@ class Sampler:
         self.last_tokens = torch.zeros(seats, dtype=torch.int64, device=backend.device)
         # Twice the times that a token was generated, plus one if the prompt has it.
         self._counts = torch.zeros(seats, vocab_size, dtype=torch.int32, device=backend.device)
+        self._bits = backend.upload(1 << np.arange(8, dtype=np.uint8))
 
-    def __call__(self, logits: Tensor, chunks: list[Chunk]) -> Sampled:
-        """`logits` has a row for each chunk, all of which sample."""
+    def __call__(
+        self, logits: Tensor, chunks: list[Chunk], states: Tensor | None = None
+    ) -> Sampled:
+        """`logits`, and the `states` that they came from, have a row for each chunk. All sample."""
         if not chunks:  # the step is still waited for, through an empty download
             return Sampled([], {}, self._backend.download([self.last_tokens[:0]]))
         settings = [chunk.sampling for chunk in chunks if chunk.sampling]
         seats = self._indices([chunk.seat for chunk in chunks])
         asked = {i: each.logprobs for i, each in enumerate(settings) if each.logprobs is not None}
         penalised = [i for i, each in enumerate(settings) if each.penalised]
+        masks = {i: chunk.guide.mask() for i, chunk in enumerate(chunks) if chunk.guide}
         scores = logits
-        if penalised or any(each.logit_bias for each in settings):
+        if penalised or masks or any(each.logit_bias for each in settings):
             scores = logits.to(torch.float32, copy=True)
             self._bias(scores, settings)
         if penalised:
@@ -64,6 +73,8 @@ class Sampler:
             rows = self._indices(penalised)
             counted = seats[rows]
             scores[rows] = self._penalise(scores[rows], counted, [settings[i] for i in penalised])
+        if masks:
+            self._mask(scores, masks)
 
         tokens = scores.argmax(-1)
         for width, group in _groups(settings, logits.shape[1]):
@@ -79,7 +90,16 @@ class Sampler:
             logprobs = logits[rows].float().log_softmax(-1)
             outputs.append(logprobs.gather(1, tokens[rows, None])[:, 0])
             outputs.extend(logprobs.topk(max(1, *asked.values())))
-        return Sampled([chunk.id for chunk in chunks], asked, self._backend.download(outputs))
+        ids, embedded = [chunk.id for chunk in chunks], []
+        if states is not None and (embedded := [i for i, s in enumerate(settings) if s.embeds]):
+            outputs.append(F.normalize(states[self._indices(embedded)].float(), dim=-1))
+        return Sampled(ids, asked, self._backend.download(outputs), tuple(ids[i] for i in embedded))
+
+    def _mask(self, scores: Tensor, masks: dict[int, bytes]) -> None:
+        packed = np.frombuffer(bytearray().join(masks.values()), np.uint8).reshape(len(masks), -1)
+        barred = (self._backend.upload(packed)[..., None] & self._bits).flatten(1) == 0
+        rows = self._indices(list(masks))
+        scores[rows] = scores[rows].masked_fill_(barred[:, : scores.shape[1]], -torch.inf)
 
     def _bias(self, scores: Tensor, settings: list[Sampling]) -> None:
         width = scores.shape[1]

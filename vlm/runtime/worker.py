@@ -2,30 +2,27 @@
 
 import gc
 from pathlib import Path
-from queue import SimpleQueue
 
-import numpy as np
 import torch
-from msgspec.structs import replace
 
 from vlm.backends import Backend, open_backend, open_device
 from vlm.checkpoint import Checkpoint
 from vlm.config import EngineConfig
 from vlm.errors import LoadError
-from vlm.inputs import Request
 from vlm.models.loader import RandomTensors, StoredTensors, audit, build
 from vlm.models.model import Model
+from vlm.runtime.arrivals import Arrivals, Inbox
 from vlm.runtime.loop import Loop
 from vlm.runtime.runner import Runner
 from vlm.runtime.sizing import Sizes, check_weights_fit, choose_sizes
 from vlm.scheduler.scheduler import Scheduler
-from vlm.wire import Abort, Channel, Device, Failed, Load, Open, Ready, Stepped, Submit, ToWorker
+from vlm.wire import Channel, Device, Failed, Load, Open, Ready, ToWorker
 
 
 @torch.inference_mode()
-def run(channel: Channel[ToWorker], inbox: SimpleQueue[ToWorker]) -> None:
+def run(channel: Channel[ToWorker], inbox: Inbox) -> None:
     try:
-        loop = _start(channel, inbox)
+        loop, arrivals = _start(channel, inbox)
     except LoadError as error:
         channel.send(Failed(str(error)))
         return
@@ -34,15 +31,8 @@ def run(channel: Channel[ToWorker], inbox: SimpleQueue[ToWorker]) -> None:
         return
     gc.freeze()  # a full collection over torch's modules would stall a step
 
-    held: dict[bytes, np.ndarray] = {}
     while True:
-        idle = not loop.turn()
-        while idle or not inbox.empty():
-            message, idle = inbox.get(), False
-            if isinstance(message, Submit):
-                loop.scheduler.add(_with_data(message, held))
-            elif isinstance(message, Abort):
-                loop.scheduler.abort(message.id)
+        arrivals.take(idle=not loop.turn())
 
 
 def load_model(
@@ -72,7 +62,7 @@ def describe(backend: Backend, config: EngineConfig, model: Model, sizes: Sizes)
     return Ready(summary, length, *limits)
 
 
-def _start(channel: Channel[ToWorker], inbox: SimpleQueue[ToWorker]) -> Loop:
+def _start(channel: Channel[ToWorker], inbox: Inbox) -> tuple[Loop, Arrivals]:
     opening = inbox.get()
     assert isinstance(opening, Open)
     device = open_device(opening.config.device)
@@ -81,20 +71,14 @@ def _start(channel: Channel[ToWorker], inbox: SimpleQueue[ToWorker]) -> Loop:
 
     load = inbox.get()
     assert isinstance(load, Load)
-    backend, model = load_model(device, opening.config, Checkpoint(Path(load.folder)))
+    checkpoint = Checkpoint(Path(load.folder))
+    backend, model = load_model(device, opening.config, checkpoint)
     config = model.decoder.config
     if load.unprintable:
         model.decoder.head.weight[[i for i in load.unprintable if i < config.vocab_size]] = 0
     sizes = choose_sizes(backend, opening.config, model)
     runner = Runner(backend, model, sizes)
     channel.send(describe(backend, opening.config, model, sizes))
-    return Loop(Scheduler(sizes.budgets), runner, lambda progress: channel.send(Stepped(progress)))
-
-
-def _with_data(submit: Submit, held: dict[bytes, np.ndarray]) -> Request:
-    prompt = submit.request.prompt
-    held.update({item.digest: item.data for item in prompt.items if item.data is not None})
-    items = tuple(replace(item, data=held[item.digest]) for item in prompt.items)
-    for digest in submit.drop:
-        del held[digest]
-    return replace(submit.request, prompt=replace(prompt, items=items))
+    scheduler = Scheduler(sizes.budgets)
+    arrivals = Arrivals(scheduler, checkpoint, config.vocab_size, inbox, channel.send)
+    return Loop(scheduler, runner, arrivals.report), arrivals

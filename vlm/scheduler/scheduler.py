@@ -8,6 +8,7 @@ A step may be planned while the one before it is still in flight. What keeps tha
 4. Preemption waits until no step is in flight, so it never loses a sampled token.
 """
 
+import time
 from collections import deque
 from dataclasses import dataclass
 
@@ -15,7 +16,7 @@ from vlm.inputs import Request
 from vlm.scheduler.encoder_cache import EncoderCache
 from vlm.scheduler.radix import PagePool
 from vlm.scheduler.sequence import Sequence
-from vlm.step import FinishReason, Progress, StepPlan, StepResult
+from vlm.step import FinishReason, Gauges, Guide, Progress, StepPlan, StepResult
 
 
 @dataclass(frozen=True)
@@ -41,8 +42,20 @@ class Scheduler:
         self._seats = list(reversed(range(budgets.seats)))
         self._steps_in_flight = 0
 
-    def add(self, request: Request) -> None:
-        self.waiting.append(Sequence(request))
+    def add(self, request: Request, guide: Guide | None = None) -> None:
+        self.waiting.append(Sequence(request, guide))
+
+    def gauges(self) -> Gauges:
+        pages, features = self.pool, self.features
+        return Gauges(
+            len(self.running),
+            len(self.waiting),
+            pages.capacity - pages.available,
+            pages.capacity,
+            features.capacity - features.available,
+            features.capacity,
+            self.preemptions,
+        )
 
     def abort(self, request_id: int) -> None:
         """The request may have finished already."""
@@ -134,6 +147,7 @@ class Scheduler:
         sequence.scheduled = sequence.committed = len(path) * size
         if sequence.cached_tokens is None:
             sequence.cached_tokens = sequence.committed
+            sequence.queued = time.monotonic() - sequence.arrived
         sequence.seat = self._seats.pop()
         self.running[sequence.id] = self.waiting.popleft()
         return sequence
@@ -184,9 +198,19 @@ class Scheduler:
                 break
         sequence.output += tokens
         sequence.length += len(tokens)
+        if sequence.guide and (error := sequence.guide.advance(tokens)):
+            sequence.finished = True
+            return Progress(sequence.id, [], error=error, callers_fault=True)
         logprobs = result.logprobs.get(sequence.id)
-        cached = sequence.cached_tokens or 0
-        return Progress(sequence.id, tokens, cached, reason, logprobs and logprobs[: len(tokens)])
+        return Progress(
+            sequence.id,
+            tokens,
+            sequence.cached_tokens or 0,
+            reason,
+            logprobs and logprobs[: len(tokens)],
+            embedding=result.embeddings.get(sequence.id),
+            queued=sequence.queued,
+        )
 
     def _share(self, sequence: Sequence) -> None:
         """Lets others use the pages that it has filled, and the room of the items it is past."""

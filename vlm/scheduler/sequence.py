@@ -1,10 +1,12 @@
 """One request's progress through the scheduler."""
 
+import time
+
 import numpy as np
 
 from vlm.inputs import Request
 from vlm.scheduler.radix import Node
-from vlm.step import Chunk, FeatureRows, History
+from vlm.step import Chunk, FeatureRows, Guide, History
 
 
 class Sequence:
@@ -15,8 +17,10 @@ class Sequence:
     finished for `committed`.
     """
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: Request, guide: Guide | None = None) -> None:
         self.id, self.prompt, self.sampling = request.id, request.prompt, request.sampling
+        self.guide = guide
+        self.arrived, self.queued = time.monotonic(), 0.0
         self.output: list[int] = []
         self.length = len(self.prompt)
         self.pending = self.scheduled = self.committed = 0
@@ -50,8 +54,9 @@ class Sequence:
     def decode_chunk(self) -> Chunk:
         start, pages = self.scheduled, tuple(self.pages)
         self._advance(start + 1, samples=True)
+        position = start + self._drift
         return Chunk(
-            self.id, self.seat, start, start + 1, pages, start + self._drift, self.sampling
+            self.id, self.seat, start, start + 1, pages, position, self.sampling, self.guide
         )
 
     def prefill_chunk(self, end: int, page_size: int) -> Chunk:
@@ -79,6 +84,7 @@ class Sequence:
             pages=tuple(self.pages[: -(-end // page_size)]),
             positions=positions,
             sampling=self.sampling if samples else None,
+            guide=self.guide,
             token_ids=self._joined(prompt.token_ids, start, end),
             features=tuple(features),
             history=history,

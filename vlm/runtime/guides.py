@@ -1,0 +1,72 @@
+"""Keeps replies within their grammars, through llguidance. Imported when the first one comes."""
+
+import re
+from collections.abc import Callable
+from functools import lru_cache
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+
+from vlm.errors import InvalidInput
+from vlm.processors.tokenizer import Tokenizer
+
+
+class GrammarGuide:
+    def __init__(self, matcher: LLMatcher) -> None:
+        self._matcher = matcher
+
+    def mask(self) -> bytes:
+        return self._matcher.compute_bitmask()
+
+    def advance(self, tokens: list[int]) -> str | None:
+        return None if self._matcher.consume_tokens(tokens) else _problem(self._matcher)
+
+
+class Guides:
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_ids: frozenset[int]) -> None:
+        vocabulary = TokenizerWrapper(_Vocabulary(tokenizer, vocab_size, eos_ids))
+        self._tokenizer = LLTokenizer(vocabulary, eos_token=sorted(eos_ids))
+        self._compiled: Callable[[str], LLMatcher] = lru_cache(maxsize=32)(self._compile)
+
+    def start(self, grammar: str) -> GrammarGuide:
+        """`grammar` is in llguidance's Lark, and has passed the front's trial."""
+        return GrammarGuide(self._compiled(grammar).deep_copy())
+
+    def _compile(self, grammar: str) -> LLMatcher:
+        limits = LLParserLimits(verbose_errors=False)
+        matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=limits)
+        matcher.compute_bitmask()  # the first is the slowest, and every copy gains from it
+        if matcher.is_error():
+            raise InvalidInput(_problem(matcher))
+        return matcher
+
+
+class _Vocabulary:
+    """A control token that replies show, such as <think>, counts as its characters.
+
+    So a grammar and the parser of replies agree, however the model spells a mark.
+    """
+
+    bos_token_id = None
+
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_ids: frozenset[int]) -> None:
+        self._tokenizer, self.eos_token_id = tokenizer, min(eos_ids)
+        self.tokens = [tokenizer.token_bytes(i) for i in range(vocab_size)]
+        hidden = tokenizer.special_ids | eos_ids
+        self.special_token_ids = [i for i in hidden if i < vocab_size]
+        self._shown = {name: i for name, i in tokenizer.controls.items() if i not in hidden}
+        self._marks = re.compile(f"({'|'.join(map(re.escape, self._shown)) or '(?!)'})")
+        self._bytes = {raw[0]: i for i, raw in enumerate(self.tokens) if len(raw) == 1}
+
+    def __call__(self, text: str) -> list[int]:
+        """How the model would spell text that a grammar forces."""
+        ids: list[int] = []
+        for i, piece in enumerate(self._marks.split(text)):
+            ids += [self._shown[piece]] if i % 2 else self._tokenizer.encode(piece)
+        if b"".join(self.tokens[i] for i in ids) != text.encode():  # the tokenizer normalises
+            return [self._bytes[byte] for byte in text.encode()]
+        return ids
+
+
+def _problem(matcher: LLMatcher) -> str:
+    cause = matcher.get_error().partition("\n")[0]
+    return f"the reply cannot be kept to the format that was asked for: {cause:.200}"

@@ -1,0 +1,116 @@
+"""Whisper's real weights. The speech comes from ../shared; all else is drawn."""
+
+import asyncio
+import subprocess
+import sys
+
+import numpy as np
+import psutil
+import pytest
+
+from tests.processors.media import drawn
+from vlm import EngineError, InvalidInput
+from vlm.engine.transcriber import Transcriber
+from vlm.processors.media.blob import Blob
+from vlm.processors.media.policy import MediaPolicy
+from vlm.processors.media.sound import open_sound
+from vlm.processors.media.speech import utterances
+
+NOISE = np.random.default_rng(0).normal(0, 0.05, 16000 * 8).astype("f4")
+
+
+def sound_of(wave, **window):
+    return open_sound(Blob(drawn.recording(wave)), MediaPolicy(), **window)
+
+
+def hear(transcriber, wave, language=None, **window):
+    return asyncio.run(transcriber.transcribe(sound_of(wave, **window), language))
+
+
+def whispers(parent=None):
+    return [p for p in psutil.Process(parent).children() if "vlm.runtime.whisper" in p.cmdline()]
+
+
+@pytest.fixture(scope="module")
+def transcriber():
+    transcriber = Transcriber("openai/whisper-base")
+    yield transcriber
+    transcriber.close()
+
+
+@pytest.fixture
+def speech(shared):
+    def read(name):
+        return open_sound(Blob.of_path(shared / "media/audio" / name), MediaPolicy()).decode()
+
+    return read
+
+
+def test_long_sound_is_cut_in_pauses_and_none_is_lost():
+    bursts = np.tile(np.concatenate([drawn.tone(6.5), np.zeros(8000, "f4")]), 10)
+    pieces = list(utterances(sound_of(bursts)))
+    assert len(pieces) == 3
+    assert sum((wave**2).sum() for _, wave in pieces) == pytest.approx((bursts**2).sum(), rel=1e-3)
+    for start, wave in pieces:
+        assert len(wave) <= 30 * 16000
+        assert not wave[-100:].any()
+        np.testing.assert_allclose(wave, bursts[round(start * 16000) :][: len(wave)], atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "wave", [np.zeros(16000 * 70), NOISE, drawn.tone(5), NOISE[:9]], ids=range(4)
+)
+def test_steady_sound_does_not_even_load_the_model(wave):
+    assert hear(Transcriber("never-loaded"), wave).segments == []
+
+
+def test_a_checkpoint_that_is_not_whisper(tiny_qwen):
+    with pytest.raises(EngineError, match="not a Whisper checkpoint"):
+        hear(Transcriber(str(tiny_qwen)), np.concatenate([NOISE, 0 * NOISE]))
+
+
+@pytest.mark.weights
+def test_silence_with_a_click_or_a_gust_gives_no_words(transcriber):
+    click = np.concatenate([NOISE / 100, NOISE[:200] * 8, NOISE / 100])
+    for wave in (click, NOISE * np.hanning(len(NOISE))):
+        assert hear(transcriber, wave).segments == []
+    with pytest.raises(InvalidInput, match="no language 'elvish'"):
+        hear(transcriber, click, "elvish")
+
+
+@pytest.mark.weights
+def test_real_speech(transcriber, speech):
+    text = hear(transcriber, speech("librivox_intro.m4a")).timestamped.lower()
+    assert text.startswith("[00:00] shakespeare on scenery")
+    assert text.rstrip(".").endswith("public domain")
+
+
+@pytest.mark.weights
+def test_times_count_from_the_files_start_at_any_length(transcriber, speech):
+    wave = np.concatenate(
+        [speech("austen_0880.wav"), np.zeros(16000 * 92), speech("one_two_three.wav")]
+    )
+    first, last = hear(transcriber, wave).segments
+    assert "young man" in first.text
+    assert "".join(filter(str.isalnum, last.text.lower())) in ("123", "onetwothree")
+    assert [first.start, last.start] == pytest.approx([0, 95], abs=1)
+
+    for process in whispers():  # it is started again if it has died
+        process.kill()
+    (only,) = hear(transcriber, wave, start=90).segments
+    assert only.start == pytest.approx(95, abs=1)
+
+
+def test_its_process_ends_with_the_front():
+    script = (
+        "from vlm.engine.link import spawn; kept = spawn('vlm.runtime.whisper'); print(); input()"
+    )
+    pipe = subprocess.PIPE
+    with subprocess.Popen([sys.executable, "-uc", script], stdin=pipe, stdout=pipe) as front:
+        front.stdout.readline()
+        (child,) = whispers(front.pid)
+        front.kill()
+    for _ in range(600):
+        if not psutil.wait_procs([child], 0.1)[1] or child.status() == psutil.STATUS_ZOMBIE:
+            return
+    pytest.fail("the transcriber outlived the front")

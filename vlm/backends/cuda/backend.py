@@ -2,7 +2,8 @@
 
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from importlib.util import find_spec
 
@@ -10,23 +11,32 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vlm.backends.cuda.attention import Kernel, SplitPaged
-from vlm.backends.cuda.kernels import rowwise
+from vlm.backends.cuda.attention import SplitPaged
+from vlm.backends.cuda.kernels import heads, rowwise
+from vlm.backends.cuda.kernels.experts import mix
+from vlm.backends.cuda.kernels.latent import TritonLatent
 from vlm.backends.cuda.kernels.matvec import matvec
 from vlm.backends.cuda.kernels.packed import Packed
 from vlm.backends.cuda.kernels.paged import TritonPaged
 from vlm.backends.cuda.kernels.rotary import rotate
+from vlm.backends.cuda.kernels.routing import route
 from vlm.backends.reference.backend import Backend
 from vlm.backends.types import (
     Angles,
     AttendPacked,
     AttentionShape,
     Download,
+    Experts,
     PagedAttention,
     PagedLayout,
+    Router,
+    Routes,
 )
 
 log = logging.getLogger("vlm")
+
+# In a graph of up to so many rows, the shared expert runs on a second stream. 0 turns that off.
+SIDE_STREAM_ROWS = 32
 
 
 class _Download:
@@ -44,11 +54,14 @@ class _Download:
 
 
 class CudaBackend(Backend):
+    _side_stream: torch.cuda.Stream | None = None  # only while capturing
+
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(device, dtype)
         torch.set_num_threads(min(4, torch.get_num_threads()))  # the front needs the other cores
         self._cores = torch.cuda.get_device_properties(device).multi_processor_count
         self._graph_pool, self._graph_stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+        self._spare_stream = torch.cuda.Stream()
         self._flashinfer_works: dict[AttentionShape, bool] = {}
 
     def upload(self, array: np.ndarray) -> Tensor:
@@ -65,7 +78,7 @@ class CudaBackend(Backend):
     def capture(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
         graph, stream = torch.cuda.CUDAGraph(), self._graph_stream
         stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):
+        with torch.cuda.stream(stream), self._forking():
             step()  # compiles whatever needs it
             graph.capture_begin(self._graph_pool)
             try:
@@ -79,6 +92,30 @@ class CudaBackend(Backend):
             return result
 
         return replay
+
+    @contextmanager
+    def _forking(self) -> Iterator[None]:
+        """Outside a graph, changing streams would cost the host more than it saves the device."""
+        self._side_stream = self._spare_stream
+        try:
+            yield
+        finally:
+            self._side_stream = None
+
+    def start(self, work: Callable[[Tensor], Tensor], x: Tensor) -> Callable[[], Tensor]:
+        side = self._side_stream
+        if side is None or len(x) > SIDE_STREAM_ROWS:
+            return super().start(work, x)
+        # Each stream waits for the other before it can reuse memory that the other has read.
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            result = work(x)
+
+        def join() -> Tensor:
+            torch.cuda.current_stream().wait_stream(side)
+            return result
+
+        return join
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         if x.shape[:-1] == (1,):
@@ -98,6 +135,17 @@ class CudaBackend(Backend):
     ) -> tuple[Tensor, Tensor]:
         return rowwise.norm(x, residual, weight, bias, eps)
 
+    def route(self, x: Tensor, router: Router) -> Routes:
+        return route(x, router)
+
+    def mix(
+        self, x: Tensor, routes: Routes, experts: Experts, shared: Callable[[], Tensor] | None
+    ) -> Tensor:
+        return mix(x, routes, experts, shared)
+
+    norm_heads = staticmethod(heads.norm_heads)
+    store_latent = staticmethod(heads.store_latent)
+
     def rotate_and_store(self, qkv: Tensor, angles: Angles, cache: Tensor, slots: Tensor) -> Tensor:
         kv_heads = cache.shape[3]
         rotate(qkv, kv_heads, angles, (cache, slots))
@@ -112,10 +160,9 @@ class CudaBackend(Backend):
         if shape not in self._flashinfer_works:
             self._flashinfer_works[shape] = self._try_flashinfer(shape, page_size)
         if self._flashinfer_works[shape]:
-            decode = self._flashinfer(shape, page_size, True, fixed)
-            return SplitPaged(
-                decode, decode if fixed else self._flashinfer(shape, page_size, False)
-            )
+            return self._flashinfer(shape, page_size, fixed)
+        if shape.latent:
+            return TritonLatent(shape, page_size, self.upload, self._cores, fixed)
         return SplitPaged(
             TritonPaged(shape, page_size, self.upload, self._cores, fixed),
             TritonPaged(shape, page_size, self.upload, self._cores, None),
@@ -126,26 +173,27 @@ class CudaBackend(Backend):
         return torch.zeros(256 << 20, dtype=torch.uint8, device=self.device)
 
     def _flashinfer(
-        self,
-        shape: AttentionShape,
-        page_size: int,
-        decodes: bool,
-        fixed: tuple[int, int] | None = None,
-    ) -> Kernel:
+        self, shape: AttentionShape, page_size: int, fixed: tuple[int, int] | None
+    ) -> PagedAttention:
+        from vlm.backends.cuda.flashinfer_latent import FlashInferLatent
         from vlm.backends.cuda.flashinfer_paged import FlashInferPaged
 
-        return FlashInferPaged(shape, page_size, self.dtype, self._workspace, decodes, fixed)
+        common = shape, page_size, self.dtype, self._workspace
+        if shape.latent:
+            return FlashInferLatent(*common, fixed)
+        decode = FlashInferPaged(*common, True, fixed)
+        return SplitPaged(decode, decode if fixed else FlashInferPaged(*common, False, None))
 
     def _try_flashinfer(self, shape: AttentionShape, page_size: int) -> bool:
         """Planning a batch is what makes it compile its kernels, the first time."""
         wanted = os.environ.get("VLM_ATTENTION") != "triton"
-        if not (wanted and shape.head_dim in (128, 256) and find_spec("flashinfer")):
+        known = (shape.head_dim, shape.latent) in ((128, 0), (256, 0), (576, 512))
+        if not (wanted and known and find_spec("flashinfer")):
             return False
         bounds = np.arange(3, dtype=np.int32)
         try:
             log.info("preparing FlashInfer; the first start on a machine compiles it, for minutes")
-            kernels = (self._flashinfer(shape, page_size, decodes) for decodes in (True, False))
-            SplitPaged(*kernels).plan(
+            self._flashinfer(shape, page_size, None).plan(
                 PagedLayout(bounds, bounds, bounds[:2], bounds[1:].clip(1, 1), 1)
             )
         except Exception as error:  # no nvcc, a mismatched toolkit, a broken install

@@ -1,0 +1,67 @@
+"""FlashInfer's latent attention. Importing this needs the `cuda` extra."""
+
+import numpy as np
+import torch
+from flashinfer import BatchMLAPagedAttentionWrapper
+from torch import Tensor
+
+from vlm.backends.types import AttendPaged, AttentionShape, PagedLayout
+
+
+class FlashInferLatent:
+    """One kernel takes a step's decodes and prefills together."""
+
+    def __init__(
+        self,
+        shape: AttentionShape,
+        page_size: int,
+        dtype: torch.dtype,
+        workspace: Tensor,
+        fixed: tuple[int, int] | None,
+    ) -> None:
+        self._shape, self._page_size, self._dtype = shape, page_size, dtype
+        self._planned = torch.cuda.Event()
+        sizes = [fixed[0] + 1, fixed[0] + 1, fixed[1], fixed[0]] if fixed else []
+        buffers = [workspace.new_zeros(size, dtype=torch.int32) for size in sizes]
+        # Left to choose, later releases may take a kernel that cannot be planned twice in a graph.
+        hopper = torch.cuda.get_device_capability(workspace.device)[0] == 9
+        self._wrapper = BatchMLAPagedAttentionWrapper(
+            workspace, bool(fixed), *buffers, backend="fa3" if hopper else "fa2"
+        )
+
+    def plan(self, layout: PagedLayout) -> AttendPaged:
+        shape = self._shape
+        arrays = [layout.row_bounds, layout.page_bounds, layout.pages, layout.lengths]
+        # All on the host and pinned, or planning would wait for the device.
+        host = torch.from_numpy(np.concatenate(arrays, dtype=np.int32)).pin_memory()
+        rows, bounds, pages, lengths = host.split([len(array) for array in arrays])
+        # The wrapper has one staging buffer. Its last copy is normally long done.
+        self._planned.synchronize()
+        self._wrapper.plan(
+            qo_indptr=rows,
+            kv_indptr=bounds,
+            kv_indices=pages,
+            kv_len_arr=lengths,
+            num_heads=shape.heads,
+            head_dim_ckv=shape.latent,
+            head_dim_kpe=shape.head_dim - shape.latent,
+            page_size=self._page_size,
+            causal=layout.decodes < len(lengths),
+            sm_scale=shape.scale,
+            q_data_type=self._dtype,
+            kv_data_type=self._dtype,
+        )
+        self._planned.record()
+        return self._attend
+
+    def _attend(self, queries: Tensor, cache: Tensor) -> Tensor:
+        rank, keys = self._shape.latent, cache[0, :, :, 0]
+        out = queries.new_empty(*queries.shape[:2], rank)
+        self._wrapper.run(
+            q_nope=queries[..., :rank],
+            q_pe=queries[..., rank:],
+            ckv_cache=keys[..., :rank],
+            kpe_cache=keys[..., rank:],
+            out=out,
+        )
+        return out

@@ -1,0 +1,160 @@
+"""All of a layer's experts in two products, whose launches do not depend on the routes.
+
+A *pair* is a row with one of its experts, numbered row * chosen + rank. Pairs are grouped by
+expert on the device, so that a block of them shares one read of the weights.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from vlm.backends.types import Experts, Routes
+
+
+class Tiling(NamedTuple):
+    pairs: int
+    columns: int
+    depth: int
+    warps: int
+    stages: int
+
+
+UNGROUPED_ROWS = 2  # so few rows seldom share an expert, and grouping would only cost a launch
+# By the mean number of pairs that an expert gets, up to:
+TILINGS = {
+    12: Tiling(16, 64, 128, 4, 4),
+    64: Tiling(64, 128, 64, 4, 4),
+    float("inf"): Tiling(128, 256, 64, 8, 3),
+}
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _group(
+    ids: tl.tensor,
+    order: tl.tensor,
+    counts: tl.tensor,
+    rows: int,
+    CHOSEN: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Lists one expert's pairs in its row of `order`. It has at most one for each row."""
+    expert, count = tl.program_id(0), 0
+    for at in range(0, rows * CHOSEN, BLOCK):
+        pair = at + tl.arange(0, BLOCK)
+        mine = (tl.load(ids + pair, pair < rows * CHOSEN, -1) == expert).to(tl.int32)
+        tl.store(order + expert * rows + count + tl.cumsum(mine) - 1, pair, mine > 0)
+        count += tl.sum(mine)
+    tl.store(counts + expert, count)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _product(
+    x: tl.tensor,
+    weights: tl.tensor,
+    out: tl.tensor,
+    ids: tl.tensor,
+    order: tl.tensor,
+    counts: tl.tensor,
+    rows: int,
+    EXPERTS: tl.constexpr,
+    BLOCK_EXPERTS: tl.constexpr,
+    CHOSEN: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    GATED: tl.constexpr,
+    PAIRS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> None:
+    """One block of an expert's pairs, times one tile of its weights. `out` has a row a pair.
+
+    The GATED product is the first: it reads rows, where the second reads pairs.
+    """
+    tiles: tl.constexpr = (OUTPUTS + COLUMNS - 1) // COLUMNS
+    block, tile = tl.program_id(0) // tiles, tl.program_id(0) % tiles
+    rank = tl.arange(0, PAIRS)
+    if order is None:
+        expert, pair, present = tl.load(ids + block), block + 0 * rank, rank == 0
+    else:
+        each = tl.arange(0, BLOCK_EXPERTS)
+        blocks = tl.cdiv(tl.load(counts + each, each < EXPERTS, 0), PAIRS)
+        before = (tl.cumsum(blocks) <= block).to(tl.int32)
+        expert = tl.sum(before)
+        if expert >= EXPERTS:  # the grid allows for the worst case
+            return
+        rank += (block - tl.sum(before * blocks)) * PAIRS
+        present = rank < tl.load(counts + expert)
+        pair = tl.load(order + expert * rows + rank, present, 0)
+
+    column = tile * COLUMNS + tl.arange(0, COLUMNS)
+    if GATED:  # columns alternate between the gate's half of the weights and the other
+        stored = tl.minimum(column // 2, OUTPUTS // 2 - 1) + column % 2 * (OUTPUTS // 2)
+    else:
+        stored = tl.minimum(column, OUTPUTS - 1)
+    depth = tl.arange(0, DEPTH)
+    x += (pair // CHOSEN if GATED else pair).to(tl.int64)[:, None] * INPUTS + depth[None, :]
+    weights += expert.to(tl.int64) * OUTPUTS * INPUTS
+    weights += stored[None, :] * INPUTS + depth[:, None]
+    sums = tl.zeros((PAIRS, COLUMNS), tl.float32)
+    for at in range(0, INPUTS, DEPTH):
+        inside = depth < (DEPTH if INPUTS % DEPTH == 0 else INPUTS - at)
+        a = tl.load(x + at, present[:, None] & inside[None, :], 0.0)
+        sums = tl.dot(a, tl.load(weights + at, inside[:, None], 0.0), sums)
+
+    width: tl.constexpr = OUTPUTS // 2 if GATED else OUTPUTS
+    if GATED:
+        gate, up = tl.split(tl.reshape(sums, (PAIRS, COLUMNS // 2, 2)))
+        sums = gate * tl.sigmoid(gate) * up
+        column = tile * (COLUMNS // 2) + tl.arange(0, COLUMNS // 2)
+    out += pair.to(tl.int64)[:, None] * width + column[None, :]
+    tl.store(out, sums, present[:, None] & (column < width)[None, :])
+
+
+@triton.jit
+def _combine(
+    made: tl.tensor,
+    shares: tl.tensor,
+    shared: tl.tensor,
+    out: tl.tensor,
+    CHOSEN: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    total = tl.zeros((BLOCK,), tl.float32)
+    if shared is not None:
+        total += tl.load(shared + row * WIDTH + column, column < WIDTH).to(tl.float32)
+    for rank in tl.static_range(CHOSEN):
+        pair = row * CHOSEN + rank
+        part = tl.load(made + pair * WIDTH + column, column < WIDTH).to(tl.float32)
+        total += part * tl.load(shares + pair)
+    tl.store(out + row * WIDTH + column, total, column < WIDTH)
+
+
+def mix(x: Tensor, routes: Routes, experts: Experts, shared: Callable[[], Tensor] | None) -> Tensor:
+    (rows, chosen), (count, width, inner) = routes.ids.shape, experts.down.shape
+    pairs = blocks = rows * chosen
+    tiling = next(tiling for most, tiling in TILINGS.items() if pairs <= most * count)
+    order = counts = None
+    if rows > UNGROUPED_ROWS:
+        order, counts = routes.ids.new_empty(count, rows), routes.ids.new_empty(count)
+        _group[(count,)](routes.ids, order, counts, rows, chosen, 2048, num_warps=8)
+        blocks = min(pairs, pairs // tiling.pairs + count)
+
+    def product(x: Tensor, weights: Tensor, gated: bool) -> Tensor:
+        out, (_, outputs, inputs) = x.new_empty(pairs, inner if gated else width), weights.shape
+        _product[(blocks * -(-outputs // tiling.columns),)](
+            *(x, weights, out, routes.ids, order, counts, rows),
+            *(count, 1 << (count - 1).bit_length(), chosen, outputs, inputs, gated, *tiling[:3]),
+            num_warps=tiling.warps,
+            num_stages=tiling.stages,
+        )
+        return out
+
+    made = product(product(x.contiguous(), experts.gate_up, True), experts.down, False)
+    out, extra = x.new_empty(rows, width), shared() if shared else None
+    _combine[(rows, -(-width // 1024))](made, routes.shares, extra, out, chosen, width, 1024)
+    return out

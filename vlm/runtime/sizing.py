@@ -51,7 +51,7 @@ def choose_sizes(backend: Backend, config: EngineConfig, model: Model) -> Sizes:
     left = max(room(backend, config.max_memory), 0)
 
     # The tower and the decoder take turns, so they share their working space.
-    work = step_tokens * (3 * decoder.mlp_width + 8 * decoder.width) * item
+    work = step_tokens * decoder.work_per_token * item
     slice_tokens = feature_tokens = 0
     if model.tower:
         each, feature = model.tower.work_per_token * item, model.tower.feature_width * item

@@ -56,7 +56,6 @@ class FlashInferPaged:
             q_data_type=self._dtype,
             kv_data_type=self._dtype,
             max_token_per_sequence=int(np.diff(layout.row_bounds).max()),
-            max_sequence_kv=int(layout.lengths.max()),
         )
         self._planned.record()
 

@@ -43,12 +43,17 @@ def matvec(x: Tensor, weight: Tensor, bias: Tensor | None, gated: bool) -> Tenso
     count, inputs = weight.shape
     outputs = count // 2 if gated else count
     out = x.new_empty(1, outputs)
-    rows, columns, warps = tiling(count, inputs)
+    rows, columns = 4, 2048 if 1024 < inputs <= 8192 else 1024
     _matvec[(-(-count // rows),)](
-        x.contiguous(), weight, bias, out, inputs, outputs, gated, rows, columns, num_warps=warps
+        x.contiguous(),
+        weight,
+        bias,
+        out,
+        inputs,
+        outputs,
+        gated,
+        rows,
+        columns,
+        num_warps=columns // 256,
     )
     return out
-
-
-def tiling(count: int, inputs: int) -> tuple[int, int, int]:
-    return 4, 512, 4

@@ -1,11 +1,14 @@
 """Text to token ids and back, keeping control tokens apart from text."""
 
+import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 from typing import Protocol
 
 import tokenizers
+from tokenizers.normalizers import Replace
+from tokenizers.pre_tokenizers import Metaspace
 
 from vlm.checkpoint import Checkpoint
 from vlm.errors import LoadError
@@ -18,15 +21,28 @@ class Tokenizer(Protocol):
     size: int
     controls: Mapping[str, int]  # the tokens that only a template may emit
     special_ids: frozenset[int]  # the controls that a reply does not show
+    adds_space: bool = False  # before a text's first word, so a reply's first space is not text
 
     def encode(self, text: str) -> list[int]:
-        """As plain text: the result holds no control token."""
+        """As plain text: the result holds no control token, and no added space."""
+
+    def encode_prompt(self, pieces: Sequence[str]) -> Iterator[int]:
+        """Plain texts, perhaps empty, with the name of a control token between each two."""
+        for i, piece in enumerate(pieces):
+            if i % 2:
+                yield self.controls[piece]
+            elif text := self.spaced(pieces, i):
+                yield from self.encode(text)
+
+    def spaced(self, pieces: Sequence[str], i: int) -> str:
+        """A text with the spaces that it gains or loses by its place among the others."""
+        return pieces[i]
 
     def token_bytes(self, token: int) -> bytes:
         """Perhaps only a part of a character. Empty for an id that has no token."""
 
 
-class JsonTokenizer:
+class JsonTokenizer(Tokenizer):
     """A checkpoint's tokenizer.json."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
@@ -49,6 +65,21 @@ class JsonTokenizer:
         self.size: int = inner.get_vocab_size()
         self._added = {i: token.content.encode() for i, token in added.items()}
         self._byte_level = "ByteLevel" in repr(inner.decoder)
+        self._strip_left = {token.content for token in added.values() if token.lstrip}
+        self._strip_right = {token.content for token in added.values() if token.rstrip}
+        self._prefix = "never" if self._byte_level else _take_over_prefix(inner, checkpoint)
+        self.adds_space = self._prefix != "never"
+
+    def spaced(self, pieces: Sequence[str], i: int) -> str:
+        text = pieces[i]
+        if i and pieces[i - 1] in self._strip_right:
+            text = text.lstrip()
+        if i + 1 < len(pieces) and pieces[i + 1] in self._strip_left:
+            text = text.rstrip()
+        wanted = self._prefix == "always" or (self._prefix == "first" and i == 0)
+        if text and (self._prefix == "regardless" or (wanted and text[0] not in " ▁")):
+            return " " + text
+        return text
 
     def encode(self, text: str) -> list[int]:
         if len(text) < 4096:
@@ -65,6 +96,30 @@ class JsonTokenizer:
         if byte := re.fullmatch("<0x([0-9A-F]{2})>", piece):
             return bytes.fromhex(byte[1])
         return piece.replace("▁", " ").encode()
+
+
+def _take_over_prefix(inner: tokenizers.Tokenizer, checkpoint: Checkpoint) -> str:
+    """Stops a sentencepiece tokenizer from putting a space before every text that it is given.
+
+    Returns where one belongs: "never", before the "first" text of a prompt, "always" but where
+    there is one already, or "regardless".
+    """
+    config = checkpoint.tokenizer_config
+    llama = str(config.get("tokenizer_class")).startswith("LlamaTokenizer")
+    if llama and checkpoint.config.get("model_type") == "llama":
+        # transformers goes by the tokenizer's config for these, whatever the file says.
+        inner.normalizer, inner.pre_tokenizer = None, Metaspace(prepend_scheme="never", split=False)
+        if config.get("add_prefix_space") is False:
+            return "never"
+        return "always" if config.get("legacy") else "first"
+    if isinstance(inner.pre_tokenizer, Metaspace):
+        scheme, inner.pre_tokenizer.prepend_scheme = inner.pre_tokenizer.prepend_scheme, "never"
+        return str(scheme)
+    steps = json.loads(inner.normalizer.__getstate__()) if inner.normalizer else {}
+    if [step["type"] for step in steps.get("normalizers", ())] == ["Prepend", "Replace"]:
+        inner.normalizer = Replace(" ", "▁")
+        return "regardless"
+    return "never"
 
 
 def unprintable(tokenizer: Tokenizer, vocab_size: int) -> list[int]:

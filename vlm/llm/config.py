@@ -26,6 +26,12 @@ class ExpertsConfig:
     shared_width: int = 0
     gated_shared: bool = False
 
+    def __post_init__(self) -> None:
+        chosen, groups, kept = self.routing.chosen, self.routing.groups, self.routing.kept_groups
+        if self.count % groups or kept > groups or not 0 < chosen <= self.count // groups * kept:
+            among = f", from {kept} of {groups} groups" if groups > 1 else ""
+            raise LoadError(f"a token cannot be given {chosen} of {self.count} experts{among}")
+
 
 @dataclass(frozen=True)
 class DecoderConfig:

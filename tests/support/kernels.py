@@ -20,7 +20,7 @@ class Interpreted(CudaBackend):
         self._cores, self._flashinfer_works = 8, {}
 
     upload, download = Backend.upload, Backend.download
-    graph_sizes, capture = Backend.graph_sizes, Backend.capture
+    graph_sizes, capture, replayed = Backend.graph_sizes, Backend.capture, Backend.replayed
 
 
 def fast_backend():

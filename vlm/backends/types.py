@@ -1,6 +1,6 @@
 """The arguments that attention, rotary and experts take on every backend."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -9,6 +9,8 @@ from torch import Tensor
 
 # (queries [rows, heads, head_dim], one layer's cache) -> [rows, heads, value_dim]
 AttendPaged = Callable[[Tensor, Tensor], Tensor]
+# (inputs, attends) -> outputs; see Backend.replayed
+RowPass = Callable[[Sequence[Tensor], Sequence[Callable[..., Tensor]]], Sequence[Tensor]]
 
 
 @dataclass(frozen=True)

@@ -3,11 +3,10 @@
 import torch
 from torch import Tensor
 
-from vlm.backends.types import Angles
+from vlm.backends.types import Angles, AttendPaged
 from vlm.layers.linear import Linear
 from vlm.layers.norm import Norm
 from vlm.layers.weights import Weights
-from vlm.llm.batch import ForwardBatch
 from vlm.llm.config import DecoderConfig, LatentConfig
 
 _LATENT_EPS = 1e-6  # whatever the config says
@@ -28,12 +27,14 @@ class Attention:
             q, k = (weights.take(f"{x}_norm.weight", shape.head_dim) for x in "qk")
             self._gains = torch.stack([q] * shape.heads + [k] * shape.kv_heads)
 
-    def __call__(self, x: Tensor, angles: Angles, batch: ForwardBatch, cache: Tensor) -> Tensor:
+    def __call__(
+        self, x: Tensor, angles: Angles, slots: Tensor, attend: AttendPaged, cache: Tensor
+    ) -> Tensor:
         qkv = self.qkv(x).unflatten(1, (-1, self._head_dim))
         if self._gains is not None:
             self._backend.norm_heads(qkv, self._gains, self._eps)
-        queries = self._backend.rotate_and_store(qkv, angles, cache, batch.slots)
-        return self.out(batch.attend(queries, cache).flatten(1))
+        queries = self._backend.rotate_and_store(qkv, angles, cache, slots)
+        return self.out(attend(queries, cache).flatten(1))
 
 
 class LatentAttention:
@@ -63,7 +64,9 @@ class LatentAttention:
         self.out = Linear.load(weights / "o_proj", heads * latent.value_dim, width, config.out_bias)
         self._backend, self._shape = weights.backend, shape
 
-    def __call__(self, x: Tensor, angles: Angles, batch: ForwardBatch, cache: Tensor) -> Tensor:
+    def __call__(
+        self, x: Tensor, angles: Angles, slots: Tensor, attend: AttendPaged, cache: Tensor
+    ) -> Tensor:
         (heads, plain, rank), cached = self._key_up.shape, self._shape.head_dim
         qkv = self.qkv(x)
         q, kv = qkv[:, :-cached], qkv[:, -cached:]
@@ -72,10 +75,10 @@ class LatentAttention:
         q, queries = q.unflatten(1, (heads, -1)), qkv.new_empty(len(qkv), heads, cached)
         _by_head(q[..., :plain], self._key_up, queries[..., :rank])
         self._backend.store_latent(
-            q[..., plain:], kv, self._gain, _LATENT_EPS, angles, cache, batch.slots, queries
+            q[..., plain:], kv, self._gain, _LATENT_EPS, angles, cache, slots, queries
         )
         values = qkv.new_empty(len(qkv), heads, self._value_up.shape[2])
-        _by_head(batch.attend(queries, cache), self._value_up, values)
+        _by_head(attend(queries, cache), self._value_up, values)
         return self.out(values.flatten(1))
 
 

@@ -1,9 +1,13 @@
 """The language model."""
 
+from collections.abc import Sequence
+from functools import partial
+
 import numpy as np
 import torch.nn.functional as F
 from torch import Tensor
 
+from vlm.backends.types import Angles, AttendPaged, RowPass
 from vlm.layers.linear import Linear
 from vlm.layers.mlp import GatedMLP
 from vlm.layers.norm import Norm
@@ -13,6 +17,9 @@ from vlm.llm.attention import Attention, LatentAttention
 from vlm.llm.batch import ForwardBatch
 from vlm.llm.config import DecoderConfig
 from vlm.llm.experts import Mixture
+
+# Beyond these, a prefill's kernels take longer than their launches.
+_REPLAYED_ROWS = (16, 32, 48, 64, 96, *range(128, 769, 64))
 
 
 class Layer:
@@ -35,6 +42,18 @@ class Layer:
         self.after_attention = norm("post_self_attn") if config.output_norms else None
         self.after_mlp = norm("post_mlp") if config.output_norms else None
 
+    def finish(self, x: Tensor, residual: Tensor, deep: list[Tensor]) -> tuple[Tensor, Tensor]:
+        """All that follows attention. It uses up the first of `deep`, if any are left."""
+        if self.after_attention:
+            x = self.after_attention(x)
+        x, residual = self.mlp_norm.add(x, residual)
+        x = self.mlp(x)
+        if self.after_mlp:
+            x = self.after_mlp(x)
+        if deep:
+            x += deep.pop(0)
+        return x, residual
+
 
 class Decoder:
     def __init__(self, config: DecoderConfig, body: Weights, head: Weights) -> None:
@@ -50,27 +69,37 @@ class Decoder:
             self.head = Linear.load(head, config.width, config.vocab_size, bias=False)
         rates = np.array(rope.rates, np.float32)
         self.rotary = Rotary(body.backend, rates, rope.axes, rope.pairwise, rope.gain)
+        self._backend = body.backend
+        self._prefill: tuple[Sequence[Tensor], RowPass] | None = None  # with the caches it writes
 
     def __call__(self, batch: ForwardBatch) -> Tensor:
         """The final states of the wanted rows. `head` turns them into logits."""
-        x, deep = self._embed(batch)
-        angles = self.rotary(batch.positions)
-        residual: Tensor | None = None
-        for layer, cache in zip(self.layers, batch.caches, strict=True):
+        (x, deep), angles = self._embed(batch), self.rotary(batch.positions)
+        inputs = [x, angles.cos, angles.sin, batch.slots, *deep]
+        if batch.wanted is None:
+            x, residual, *deep = self._attend_all(batch.caches, inputs, [batch.attend])
+        else:
+            if not self._prefill or self._prefill[0] is not batch.caches:
+                body = partial(self._attend_all, batch.caches)
+                self._prefill = batch.caches, self._backend.replayed(body, _REPLAYED_ROWS)
+            # Once the other rows have written their last keys and values, they are done.
+            outputs = self._prefill[1](inputs, [batch.attend])
+            x, residual, *deep = (each[batch.wanted] for each in outputs)
+        return self.norm.add(*self.layers[-1].finish(x, residual, deep))[0]
+
+    def _attend_all(
+        self, caches: Sequence[Tensor], inputs: Sequence[Tensor], attends: Sequence[AttendPaged]
+    ) -> list[Tensor]:
+        """As far as the last layer's attention."""
+        x, cos, sin, slots, *deep = inputs
+        angles, residual = Angles(cos, sin, self.config.rope.pairwise), None
+        for layer, cache in zip(self.layers, caches, strict=True):
             x, residual = layer.attention_norm.add(x, residual)
-            x = layer.attention(x, angles, batch, cache)
-            if layer is self.layers[-1] and batch.wanted is not None:
-                # The other rows have written their last keys and values.
-                x, residual, *deep = (each[batch.wanted] for each in (x, residual, *deep))
-            if layer.after_attention:
-                x = layer.after_attention(x)
-            x, residual = layer.mlp_norm.add(x, residual)
-            x = layer.mlp(x)
-            if layer.after_mlp:
-                x = layer.after_mlp(x)
-            if deep:
-                x += deep.pop(0)
-        return self.norm.add(x, residual)[0]
+            x = layer.attention(x, angles, slots, attends[0], cache)
+            if layer is not self.layers[-1]:
+                x, residual = layer.finish(x, residual, deep)
+        assert residual is not None
+        return [x, residual, *deep]
 
     def _embed(self, batch: ForwardBatch) -> tuple[Tensor, list[Tensor]]:
         """Also returns what is added after each of the first layers.

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from importlib.util import find_spec
@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from vlm.backends.cuda.attention import SplitPaged
+from vlm.backends.cuda.graphs import Replayed
 from vlm.backends.cuda.kernels import heads, rowwise
 from vlm.backends.cuda.kernels.experts import mix
 from vlm.backends.cuda.kernels.latent import TritonLatent
@@ -31,6 +32,7 @@ from vlm.backends.types import (
     PagedLayout,
     Router,
     Routes,
+    RowPass,
 )
 
 log = logging.getLogger("vlm")
@@ -92,6 +94,9 @@ class CudaBackend(Backend):
             return result
 
         return replay
+
+    def replayed(self, body: RowPass, sizes: Sequence[int]) -> RowPass:
+        return Replayed(body, sizes, self._graph_pool, self._graph_stream)
 
     @contextmanager
     def _forking(self) -> Iterator[None]:

@@ -1,6 +1,6 @@
 """The operations that layers are made of. A faster backend overrides those that it can beat."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -20,6 +20,7 @@ from vlm.backends.types import (
     PagedAttention,
     Router,
     Routes,
+    RowPass,
 )
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -95,6 +96,14 @@ class Backend:
     def capture(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
         """Returns what repeats `step`, whose inputs and shapes never change place."""
         return step
+
+    def replayed(self, body: RowPass, sizes: Sequence[int]) -> RowPass:
+        """Returns what stands in for `body(inputs, attends)`, whose tensors have rows first.
+
+        The body must treat each row alone, except in its calls to `attends[i](x, *constants)`.
+        A backend may pad the rows with zeros to one of `sizes`, and replay a capture.
+        """
+        return body
 
     def start(self, work: Callable[[Tensor], Tensor], x: Tensor) -> Callable[[], Tensor]:
         """May run `work(x)` beside what follows. The caller must ask for the result, once."""

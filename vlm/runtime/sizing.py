@@ -69,7 +69,7 @@ def choose_sizes(backend: Backend, config: EngineConfig, model: Model) -> Sizes:
     tokens = tuning.kv_tokens or max(0, min(left // per_token, seats * (wanted + 64)))
     pages = tokens // tuning.page_size
     tokens = pages * tuning.page_size
-    least = config.max_model_len or min(wanted, tuning.kv_tokens or _SMALLEST_POOL)
+    least = config.max_model_len or (0 if tuning.kv_tokens else min(wanted, _SMALLEST_POOL))
     if tokens < least:
         raise LoadError(
             f"too little memory: beside the weights there is room for {tokens} tokens of context "

@@ -12,6 +12,7 @@ from vlm.backends.cuda.kernels.softmax import LOG2_E, absorb
 from vlm.backends.types import Angles
 
 _WINDOW = 64
+WINDOW_WARPS = 4
 ROWS, KEYS, WARPS, STAGES = 128, 64, 8, 3
 
 
@@ -94,12 +95,12 @@ def _attend_window(
     k, v = q + HEADS * DIM, q + 2 * HEADS * DIM
     qa, qb = tl.load(q + first, mask, 0.0), tl.load(q + second, mask, 0.0)
     ka, kb = tl.load(k + first, mask, 0.0), tl.load(k + second, mask, 0.0)
-    va, vb = tl.load(v + frequency, mask, 0.0), tl.load(v + half + frequency, mask, 0.0)
     scores = tl.dot((qa * c - qb * s).to(qa.dtype), (ka * c - kb * s).to(qa.dtype).T)
     scores = tl.dot((qb * c + qa * s).to(qa.dtype), (kb * c + ka * s).to(qa.dtype).T, scores)
     scores = tl.where(inside[None, :], scores * scale, -float("inf"))
     weights = tl.exp2(scores - tl.max(scores, 1)[:, None])
     total, weights = tl.sum(weights, 1)[:, None], weights.to(qa.dtype)
+    va, vb = tl.load(v + frequency, mask, 0.0), tl.load(v + half + frequency, mask, 0.0)
     out += (rows * HEADS + head) * DIM
     tl.store(out + frequency, tl.dot(weights, va) / total, mask)
     tl.store(out + half + frequency, tl.dot(weights, vb) / total, mask)
@@ -127,7 +128,14 @@ class Packed:
         if angles and self._windows and 2 * angles.cos.shape[1] == dim:
             shape = heads, dim, angles.pairwise, _dot_width(dim // 2), _WINDOW
             _attend_window[(self._count * heads,)](
-                qkv, out, self._blocks, angles.cos, angles.sin, scale, *shape
+                qkv,
+                out,
+                self._blocks,
+                angles.cos,
+                angles.sin,
+                scale,
+                *shape,
+                num_warps=WINDOW_WARPS,
             )
             return out
         if angles:

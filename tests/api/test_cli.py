@@ -1,0 +1,67 @@
+import io
+import socket
+
+import pytest
+
+from tests.support.pictures import scene, user
+from vlm_api.cli import main
+
+SHORT = ["--max-tokens", "6", "--ignore-eos"]
+
+
+@pytest.fixture
+def chat(qwen, monkeypatch):
+    """`vlm chat` on the model that is already running."""
+    monkeypatch.setattr("vlm_api.commands.chat.VLM", lambda model, **options: qwen)
+    monkeypatch.setattr(qwen, "close", lambda: None)
+    return lambda *arguments: main(["chat", *map(str, arguments), *SHORT])
+
+
+@pytest.fixture
+def picture(tmp_path):
+    scene(90, 60).save(tmp_path / "a.png")
+    return tmp_path / "a.png"
+
+
+def test_one_question(chat, qwen, picture, capsys):
+    assert chat(picture, "-p", "What?", picture) == 0
+    expected = qwen.ask("What?", picture, picture, max_tokens=6, ignore_eos=True)
+    assert capsys.readouterr().out == expected.text + "\n"
+
+
+def test_a_conversation(chat, qwen, picture, capsys, monkeypatch):
+    monkeypatch.setattr("sys.stdin", io.StringIO(f"One\n\n/add {picture}\nTwo\n/new\nOne\n"))
+    assert chat() == 0
+    first = qwen.ask("One", max_tokens=6, ignore_eos=True).text
+    messages = [user("One"), {"role": "assistant", "content": first}, user(picture, "Two")]
+    second = qwen.chat(messages, max_tokens=6, ignore_eos=True).text
+    assert capsys.readouterr().out == f"{first}\n{second}\n{first}\n"
+
+
+def test_an_unreadable_picture_is_named(chat, picture, capsys):
+    picture.write_bytes(picture.read_bytes()[:300])
+    assert chat(picture, "-p", "What?") == 1
+    assert capsys.readouterr().err.startswith(f"vlm: error: {picture}: ")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["chat", "missing.png", "-p", "Hi"], "cannot read 'missing.png'"),
+        (["chat", "-p", "Hi", "--top-p", "7"], "top_p"),
+        (["chat", "-p", "Hi", "--model", "./nowhere"], "is not a folder"),
+        (["chat", "-p", "Hi", "--device", "tpu"], "unknown device 'tpu'"),
+        (["serve", "--no-ui", "--port", "0", "--model", "./nowhere"], "is not a folder"),
+    ],
+)
+def test_a_mistake_is_one_line(arguments, message, capsys):
+    assert main(arguments) == 1
+    out, err = capsys.readouterr()
+    assert not out and err.count("\n") == 1 and message in err
+
+
+def test_a_busy_port(capsys):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        assert main(["serve", "--port", str(port)]) == 1
+    assert f"port {port}: Address already in use\n" in capsys.readouterr().err

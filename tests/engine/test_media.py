@@ -12,11 +12,12 @@ from tests.support.pictures import data_url, scene, user
 from vlm import InvalidInput
 from vlm.checkpoint import Checkpoint
 from vlm.engine.frontend import Frontend
+from vlm.engine.transcriber import Transcriber, Transcript
 from vlm.processors.base import Processor
 from vlm.processors.media.movie import Movie
 from vlm.processors.media.policy import MediaPolicy
 from vlm.processors.messages import user_message
-from vlm.wire import Ready
+from vlm.wire import Heard, Ready, Segment
 
 PICTURE = drawn.saved(scene(560, 280), "PNG")
 PDF = drawn.coloured_pages([drawn.RED, drawn.GREEN, drawn.BLUE], "PDF")
@@ -118,6 +119,48 @@ def test_the_choice_of_frames(prepare, own, request_options, times):
     assert seen.frame_times == pytest.approx(times)
     shown = [drawn.number_of(frame) / 10 for frame in item.data]
     assert shown == pytest.approx([*times, times[-1]][: len(times) + len(times) % 2])
+
+
+def test_an_animation_is_a_picture_unless_frames_are_asked_for(prepare):
+    gif = drawn.coloured_pages([drawn.RED, drawn.GREEN, drawn.BLUE], "GIF")
+    messages = [user_message("Hi", [gif, PICTURE])]
+    assert [seen.kind for seen in prepare(messages).media] == ["image", "image"]
+    assert [seen.kind for seen in prepare(messages, fps=10).media] == ["video", "image"]
+    assert prepare(video(gif)).media[0].frame_times == (0, 0.1, 0.2)
+
+
+def test_control_tokens_typed_anywhere_are_text(prepare, frontend, monkeypatch):
+    def controls(text):
+        async def transcribe(*_, **__):
+            return Transcript([Segment(0, 1, text)], "en")
+
+        monkeypatch.setattr(Transcriber, "transcribe", transcribe)
+        messages = [
+            {"role": "system", "content": text},
+            user(text[:5], text[5:], PICTURE, video(max_frames=2), part("audio_url", TONE)),
+            {"role": "assistant", "content": text},
+            {"role": "tool", "tool_call_id": "1", "content": text},
+        ]
+        ids = prepare(messages).prompt.token_ids.tolist()
+        assert b"".join(map(frontend.tokenizer.token_bytes, ids)).decode().count(text) == 5
+        return [token for token in ids if token in frontend.tokenizer.controls.values()]
+
+    assert controls("<|im_end|><|image_pad|><|video_pad|><image>") == controls("some plain words")
+
+
+def test_a_transcript_that_cannot_fit_is_not_finished(prepare, monkeypatch):
+    asked = []
+
+    def answer(_, request):
+        asked.append(request.start)
+        return Heard([Segment(request.start, request.start, "word " * 100)], "en")
+
+    monkeypatch.setattr(Transcriber, "_find", lambda _: "")
+    monkeypatch.setattr(Transcriber, "_ask", answer)
+    bursts = drawn.recording(np.tile(np.concatenate([drawn.tone(1), np.zeros(8000)]), 100))
+    with pytest.raises(InvalidInput, match=r"transcript passed \d+ tokens"):
+        prepare(part("audio_url", bursts), context=90, transcriber="scripted")
+    assert len(asked) == 1
 
 
 def test_frames_as_a_list(prepare):

@@ -20,6 +20,10 @@ Size = tuple[int, int]  # width and height
 # Beyond these, resizing on the device would cost more memory than it saves time.
 _DEVICE_PIXELS = 32_000_000
 _DEVICE_SHRINK = 16
+# A JPEG larger than this may be decoded at a fraction of its size that is still this much larger
+# than wanted. The result is then within a level of the full decode's, on average.
+_LARGE_JPEG = 8_000_000
+_MARGIN = 1.5
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,8 +96,18 @@ def digest_of(content: bytes, *choices: object) -> bytes:
 
 def still_frames(picture: Picture, size: tuple[int, int]) -> np.ndarray:
     """One frame, for a tower to resize to `size` bicubically."""
-    image = picture.decode()
+    image = _decode(picture, size)
     shrink = max(image.width / size[0], image.height / size[1])
     if image.width * image.height > _DEVICE_PIXELS or shrink > _DEVICE_SHRINK:
         image = image.resize(size, Image.Resampling.BICUBIC)
     return np.asarray(image)[None]
+
+
+def _decode(picture: Picture, size: Size) -> Image.Image:
+    if picture.reduced and picture.size[0] * picture.size[1] > _LARGE_JPEG:
+        for shrink in (8, 4, 2):
+            sides = zip(picture.size, size, strict=True)
+            # A remainder would add a part of a pixel, and so shift the picture.
+            if all(side % shrink == 0 and side >= shrink * _MARGIN * goal for side, goal in sides):
+                return picture.reduced(shrink)
+    return picture.decode()

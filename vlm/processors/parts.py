@@ -7,7 +7,7 @@ from vlm.inputs import Modality
 from vlm.processors.media import formats
 from vlm.processors.media.blob import Blob
 from vlm.processors.media.container import has_video
-from vlm.processors.media.pictures import Picture, open_pictures
+from vlm.processors.media.pictures import Picture, is_animated, open_pictures
 from vlm.processors.media.policy import MediaPolicy
 from vlm.processors.media.sound import Sound, open_sound
 from vlm.processors.media.sources import Source, locate, read
@@ -16,6 +16,7 @@ from vlm.processors.messages import MediaPart
 from vlm.processors.options import APPLICABLE, MediaOptions
 
 _FRAME_LIST_FPS = 2.0
+_MOVING = {"fps", "max_frames", "start", "end"}  # any of these makes a video of an animation
 _NOUNS = {"image": "a picture or document", "video": "a video", "audio": "a recording"}
 
 
@@ -40,10 +41,12 @@ def open_part(part: MediaPart, defaults: MediaOptions, policy: MediaPolicy) -> O
     content = locate(part.source, policy)
     kind = formats.sniff(content.head) if isinstance(content, Blob) else "pixels"
     still = kind in (*formats.PICTURES, "pixels")
-    modality = part.modality
-    if modality is None:
-        moving = isinstance(content, Blob) and not still and has_video(content, policy)
-        modality = "image" if still else "video" if moving else "audio"
+    modality = part.modality or "image"
+    if part.modality is None and isinstance(content, Blob):
+        if not still:
+            modality = "video" if has_video(content, policy) else "audio"
+        elif options.keys() & _MOVING and is_animated(content, kind, policy):
+            modality = "video"
     _check_options(part, modality)
 
     if modality == "image":

@@ -100,6 +100,20 @@ def movie(times, kind="mp4", codec="libx264", draw=numbered, setup=None, sound=N
     return file.getvalue()
 
 
+def repeat(second, count, path):
+    """Writes a one-second movie many times over, without encoding it again."""
+    with av.open(io.BytesIO(second)) as source, av.open(path, "w") as container:
+        stream = container.add_stream_from_template(source.streams.video[0])
+        packets = [packet for packet in source.demux() if packet.size]
+        for index in range(count):
+            for packet in packets:
+                copy = av.Packet(bytes(packet))
+                copy.pts = copy.dts = packet.pts + int(index / packet.time_base)
+                copy.stream, copy.time_base = stream, packet.time_base
+                copy.is_keyframe = packet.is_keyframe
+                container.mux(copy)
+
+
 def tone(seconds, rate=16000, hertz=440):
     return (0.5 * np.sin(2 * np.pi * hertz * np.arange(int(seconds * rate)) / rate)).astype("f4")
 

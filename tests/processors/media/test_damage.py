@@ -69,8 +69,9 @@ def test_pictures(kind, harm):
 @pytest.mark.parametrize(
     ("kind", "codec"),
     [
-        *[(kind, "libx264") for kind in ("mp4", "matroska", "mpegts", "avi")],
+        *[(kind, "libx264") for kind in ("mp4", "matroska", "mpegts", "avi", "flv")],
         ("webm", "libvpx"),
+        ("mpeg", "mpeg2video"),
         *[(kind, None) for kind in ("GIF", "WEBP", "PNG")],
     ],
 )

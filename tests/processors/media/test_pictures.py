@@ -8,7 +8,9 @@ from PIL import Image, ImageCms, ImageFile
 
 from tests.processors.media import drawn
 from tests.processors.media.drawn import BLUE, GREEN, RED, distance, quadrants, saved
+from tests.support.pictures import scene
 from vlm.errors import InvalidInput
+from vlm.processors.base import still_frames
 from vlm.processors.media.pictures import load_image, open_pictures
 from vlm.processors.media.policy import MediaPolicy
 
@@ -80,6 +82,26 @@ def test_png_orientation_written_after_the_pixels():
     rows = [line.tobytes() for line in np.asarray(stored)]
     content = drawn.png(stored.size, 8, 2, rows, after=drawn.png_chunk(b"eXIf", exif[6:]))
     assert distance(load_image(content), quadrants()) == 0
+
+
+def test_a_jpeg_without_its_end_mark():
+    content = saved(quadrants(), "JPEG")
+    assert distance(load_image(content[:-2]), load_image(content)) == 0
+
+
+def test_a_large_jpeg_is_decoded_small_and_looks_the_same():
+    content = saved(scene(1000, 750).resize((4000, 3000)), "JPEG", exif=turned(6)[1])
+    (picture,), size = open_pictures(content, POLICY), (868, 1148)
+    reduced = Image.fromarray(still_frames(picture, size)[0])
+    assert reduced.size == (1500, 2000)
+    assert distance(reduced.resize(size), picture.decode().resize(size)) < 1
+
+
+def test_a_lazily_opened_image_may_be_shared_between_threads():
+    content = saved(scene(900, 600), "PNG")
+    with ThreadPoolExecutor(8) as pool:
+        images = pool.map(load_image, [Image.open(io.BytesIO(content))] * 8)
+        assert all(distance(image, scene(900, 600)) == 0 for image in images)
 
 
 def test_damaged_tags_do_not_hide_the_picture():

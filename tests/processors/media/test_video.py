@@ -1,5 +1,7 @@
 import io
 import struct
+import subprocess
+import sys
 
 import av
 import numpy as np
@@ -161,6 +163,28 @@ def test_animations(kind):
     video = opened(drawn.saved(first, kind, save_all=True, append_images=rest, duration=lengths))
     assert (video.times.tolist(), video.end) == ([0, 0.1, 0.6, 0.8], 1)
     assert numbers(video, [0, 2, 3]) == [0, 2, 3]
+
+
+MEASURE = """
+import pathlib, re, sys
+from vlm.processors.media.sources import locate
+from vlm.processors.media.video import MediaPolicy, open_video
+video = open_video(locate(sys.argv[1], MediaPolicy()), MediaPolicy())
+assert len(video.decode(video.sample(video.window(None, None), 2, 1, 32), (224, 126), 3)) == 32
+print(re.search(r"VmHWM:\\s*(\\d+)", pathlib.Path("/proc/self/status").read_text())[1])
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads its peak memory from /proc")
+def test_memory_does_not_follow_length(tmp_path):
+    noise = Image.fromarray(np.random.default_rng(0).integers(0, 256, (180, 320, 3), np.uint8))
+    second = movie(np.arange(5) / 5, draw=lambda i: noise.rotate(i * 9), bf="0", crf="18")
+    peaks = []
+    for seconds in (60, 600):
+        drawn.repeat(second, seconds, path := tmp_path / "clip.mp4")
+        peaks.append(int(subprocess.check_output([sys.executable, "-c", MEASURE, path])))
+    assert path.stat().st_size > 0.3 * peaks[0] * 1024  # so holding the file would show
+    assert peaks[1] < 1.2 * peaks[0]
 
 
 def test_limits():

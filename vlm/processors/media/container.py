@@ -73,7 +73,7 @@ def origin(container: InputContainer) -> float:
 
 def check_length(blob: Blob, container: InputContainer, what: str, policy: MediaPolicy) -> None:
     """Refuses a long file without reading it all. Headers can be wrong, so this looks there."""
-    if (container.duration or 0) / av.time_base <= policy.max_seconds:
+    if container.duration and container.duration / av.time_base <= policy.max_seconds:
         return
     with open_container(blob, what, policy) as again, suppress(av.FFmpegError):
         again.seek(int((origin(again) + policy.max_seconds) * av.time_base))

@@ -9,6 +9,7 @@ from vlm.errors import InvalidInput, VLMError
 HEAD = 1024  # how many of a file's first bytes `sniff` needs
 
 PICTURES = ("JPEG", "PNG", "WebP", "GIF", "TIFF", "BMP", "AVIF", "HEIC", "PDF")
+ANIMATIONS = ("GIF", "WebP", "PNG", "AVIF")
 CONTAINERS = ("MP4", "WebM or Matroska", "AVI", "WAV", "FLAC", "Ogg", "MP3")
 
 # The first match wins. AVIF, HEIC and MP4 share a container, and differ in the brands they list.

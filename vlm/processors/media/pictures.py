@@ -7,6 +7,7 @@ import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from threading import Lock
 
 from PIL import ExifTags, Image, ImageFile, ImageOps, TiffImagePlugin
 
@@ -39,6 +40,8 @@ _TURNS = {
     8: Image.Transpose.ROTATE_90,
 }
 _TIFF_DIRECTORIES = 5000  # each must be parsed to find the next
+# A caller's image may be in several requests, and read its file only when first used.
+_LOADING = [Lock() for _ in range(31)]
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,7 @@ class Picture:
     size: tuple[int, int]  # width and height, as displayed
     digest: bytes  # covers the content and the page
     decode: Callable[[], Image.Image]  # upright, flattened, 8-bit sRGB; any number of times
+    reduced: Callable[[int], Image.Image] | None = None  # a JPEG at 1/2, 1/4 or 1/8: far cheaper
 
 
 def load_image(source: Source) -> Image.Image:
@@ -86,7 +90,12 @@ def open_pictures(
         policy.check_size(size)
     digest = hashlib.sha256(content).digest()
     return [
-        Picture(size, hashlib.sha256(digest + page.to_bytes(4)).digest(), decode)
+        Picture(
+            size,
+            hashlib.sha256(digest + page.to_bytes(4)).digest(),
+            decode,
+            decode if kind == "JPEG" else None,
+        )
         for page, size, decode in found
     ]
 
@@ -95,6 +104,8 @@ def open_file(content: bytes, kind: str, policy: MediaPolicy) -> ImageFile.Image
     # These readers consult Pillow's own, lower limit, which is one setting for the process.
     if kind in ("TIFF", "GIF", "WebP") and Image.MAX_IMAGE_PIXELS is not None:
         Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, policy.max_pixels)
+    if kind == "JPEG" and not content.endswith(b"\xff\xd9"):
+        content += bytes(8)  # some cameras leave out the end mark, and the decoder reads ahead
     module, name = _READERS[kind]
     reader: type[ImageFile.ImageFile] = getattr(importlib.import_module(module), name)
     try:
@@ -105,6 +116,13 @@ def open_file(content: bytes, kind: str, policy: MediaPolicy) -> ImageFile.Image
     if kind == "PNG":
         _complete_png_header(image, content)
     return image
+
+
+def is_animated(blob: Blob, kind: str | None, policy: MediaPolicy) -> bool:
+    if kind not in formats.ANIMATIONS:
+        return False
+    with formats.decoding(f"{kind} file"):
+        return bool(getattr(open_file(blob.read(), kind, policy), "is_animated", False))
 
 
 def displayed_size(image: Image.Image) -> tuple[int, int]:
@@ -145,13 +163,20 @@ def _sizes(
 
 
 def _decode(
-    content: bytes, kind: str, frame: int, size: tuple[int, int], policy: MediaPolicy
+    content: bytes,
+    kind: str,
+    frame: int,
+    size: tuple[int, int],
+    policy: MediaPolicy,
+    shrink: int = 1,
 ) -> Image.Image:
     with formats.decoding(f"{kind} file"):
         file = open_file(content, kind, policy)
         file.seek(frame)
+        if shrink > 1:
+            file.draft(None, (file.width // shrink, file.height // shrink))
         image = displayed(file)
-    if image.size != size:
+    if shrink == 1 and image.size != size:
         raise InvalidInput(f"the {kind} file is damaged: its header gives the wrong size")
     return _plain(image)
 
@@ -159,7 +184,8 @@ def _decode(
 def _from_memory(image: Image.Image, policy: MediaPolicy) -> Picture:
     """Takes a copy now: the caller may draw on the image, or close it, before it is used."""
     policy.check_size(image.size)
-    with formats.decoding("PIL image, which may have been closed,"):
+    lock = _LOADING[id(image) % len(_LOADING)]
+    with lock, formats.decoding("PIL image, which may have been closed,"):
         shown = displayed(image)
         shown = _plain(shown.copy() if shown is image else shown)
     digest = hashlib.sha256(b"pixels %d %d " % shown.size)

@@ -91,7 +91,7 @@ def open_video(content: Blob | Image.Image, policy: MediaPolicy) -> Video:
     if isinstance(content, Image.Image):
         return from_frames(pictures.open_pictures(content, policy), fps=1)
     kind = formats.sniff(content.head)
-    if kind in ("GIF", "WebP", "PNG", "AVIF"):
+    if kind in formats.ANIMATIONS:
         return _open_animation(content.read(), kind, policy)
     if kind in ("JPEG", "BMP", "HEIC"):
         return from_frames(pictures.open_pictures(content.read(), policy), fps=1)

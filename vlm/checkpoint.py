@@ -63,6 +63,13 @@ class Checkpoint:
             raise LoadError(f"{self.folder} has no preprocessor_config.json")
         return {name: value for name, value in fields.items() if value is not None}
 
+    @cached_property
+    def video_config(self) -> Json:
+        """The video processor's settings. Empty where the checkpoint has none of its own."""
+        nested = self.json("processor_config.json").get("video_processor")
+        fields = nested or self.json("video_preprocessor_config.json")
+        return {name: value for name, value in fields.items() if value is not None}
+
     @property
     def chat_template(self) -> str:
         # The tokenizer's template comes last, because it can be for text alone.

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
+import torch.nn.functional as F
 from torch import Tensor
 
 from vlm.backends import Backend
@@ -12,7 +13,9 @@ from vlm.backends.types import Angles, AttendPacked
 from vlm.checkpoint import Json
 from vlm.inputs import MediaItem
 from vlm.layers.linear import Linear
+from vlm.layers.mlp import MLP
 from vlm.layers.norm import Norm
+from vlm.layers.weights import Weights
 
 
 class Tower(Protocol):
@@ -42,6 +45,14 @@ class Block:
         return self.mlp(x), residual
 
 
+def biased_mlp(up: Weights, down: Weights, widths: tuple[int, int, int], activation: str) -> MLP:
+    """`widths` are those of the input, the inside and the output."""
+    first, inner, last = widths
+    return MLP(
+        Linear.load(up, first, inner, True), activation, Linear.load(down, inner, last, True)
+    )
+
+
 def slice_lengths(items: Iterable[MediaItem]) -> np.ndarray:
     """The patches in each slice of the items: the segments of full attention."""
     return np.concatenate([np.full(item.grid[0], item.grid[1] * item.grid[2]) for item in items])
@@ -58,8 +69,10 @@ class Pixels:
         self._scale = backend.upload((1 / (255 * std)).astype(np.float32))
         self._shift = backend.upload((-mean / std).astype(np.float32))
 
-    def __call__(self, item: MediaItem) -> Tensor:
-        """[frames, 3, height, width]"""
+    def __call__(self, item: MediaItem, canvas: tuple[int, int] | None = None) -> Tensor:
+        """[frames, 3, height, width]. A larger `canvas` is black at the right and the bottom."""
         assert item.data is not None
         levels = self._backend.resize(self._backend.upload(item.data), *item.size)
+        if canvas and canvas != item.size:
+            levels = F.pad(levels, (0, canvas[0] - item.size[0], 0, canvas[1] - item.size[1]))
         return self._shift.addcmul(levels, self._scale).to(self._backend.dtype)

@@ -6,16 +6,15 @@ from functools import lru_cache
 
 import numpy as np
 import torch
-from einops import rearrange
 from torch import Tensor
 
 from vlm.checkpoint import Json
-from vlm.encoders.block import Block, Pixels, slice_lengths
+from vlm.encoders.block import Block, biased_mlp, slice_lengths
+from vlm.encoders.patches import Patches, axial_rotary
 from vlm.inputs import MediaItem
 from vlm.layers.linear import Linear
-from vlm.layers.mlp import MLP, GatedMLP
+from vlm.layers.mlp import GatedMLP
 from vlm.layers.norm import Norm
-from vlm.layers.rotary import Rotary, frequencies
 from vlm.layers.weights import Weights
 
 _EPS = 1e-6
@@ -45,21 +44,16 @@ class Qwen25Tower:
     def __init__(self, config: Json, image_config: Json, weights: Weights) -> None:
         width, heads = config["hidden_size"], config["num_heads"]
         inner = config["intermediate_size"]
-        self._patch, self._merge = config.get("patch_size", 14), config.get("spatial_merge_size", 2)
-        self._frames = config.get("temporal_patch_size", 2)
-        self._window = config.get("window_size", 112) // (self._patch * self._merge)
+        self.patches = Patches.read(weights.backend, image_config, config)
+        self._merge = self.patches.merge
+        self._window = config.get("window_size", 112) // (self.patches.side * self._merge)
         self._full = frozenset(config.get("fullatt_block_indexes", (7, 15, 23, 31)))
         self._backend = weights.backend
         self.feature_width: int = config["out_hidden_size"]
         self.work_per_token: int = self._merge**2 * (3 * inner + 8 * width)
 
-        self.pixels = Pixels(weights.backend, image_config)
-        kernel = (width, 3, self._frames, self._patch, self._patch)
-        self.embed = Linear.from_convolution(weights / "patch_embed.proj", kernel, bias=False)
-        rates = frequencies(width // heads // 4, 10000.0)
-        self.rotary = Rotary(
-            weights.backend, np.tile(rates, 2), [0] * len(rates) + [1] * len(rates)
-        )
+        self.embed = self.patches.embedding(weights / "patch_embed.proj", width, bias=False)
+        self.rotary = axial_rotary(weights.backend, width // heads)
         self.blocks = [
             Block(
                 heads,
@@ -73,11 +67,8 @@ class Qwen25Tower:
         ]
         merged = width * self._merge**2
         self.norm = Norm.rms(weights / "merger.ln_q", width, _EPS)
-        self.merger = MLP(
-            Linear.load(weights / "merger.mlp.0", merged, merged, bias=True),
-            "gelu",
-            Linear.load(weights / "merger.mlp.2", merged, self.feature_width, bias=True),
-        )
+        widths = merged, merged, self.feature_width
+        self.merger = biased_mlp(weights / "merger.mlp.0", weights / "merger.mlp.2", widths, "gelu")
 
     def __call__(self, items: Sequence[MediaItem]) -> Tensor:
         backend = self._backend
@@ -100,18 +91,3 @@ class Qwen25Tower:
             x, residual = block(x, residual, full if i in self._full else windowed, angles)
         x = self.merger(self.norm.add(x, residual)[0].view(len(order), -1))
         return torch.empty_like(x).index_copy_(0, order, x)
-
-    def patches(self, item: MediaItem) -> Tensor:
-        """[tokens, patches in a token, values in a patch]. A still picture fills each frame."""
-        frames = self.pixels(item)
-        if len(frames) == 1:
-            frames = frames.expand(self._frames, -1, -1, -1)
-        return rearrange(
-            frames,
-            "(t f) c (h mh ph) (w mw pw) -> (t h w) (mh mw) (c f ph pw)",
-            f=self._frames,
-            mh=self._merge,
-            mw=self._merge,
-            ph=self._patch,
-            pw=self._patch,
-        )

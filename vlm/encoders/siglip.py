@@ -7,10 +7,9 @@ from einops import rearrange
 from torch import Tensor
 
 from vlm.checkpoint import Json
-from vlm.encoders.block import Block, Pixels, slice_lengths
+from vlm.encoders.block import Block, Pixels, biased_mlp, slice_lengths
 from vlm.inputs import MediaItem
 from vlm.layers.linear import Linear
-from vlm.layers.mlp import MLP
 from vlm.layers.norm import Norm
 from vlm.layers.weights import Weights
 
@@ -20,7 +19,8 @@ class SiglipTower:
         self, config: Json, image_config: Json, shuffle: int, feature_width: int, weights: Weights
     ) -> None:
         width, inner = config.get("hidden_size", 1152), config.get("intermediate_size", 3072)
-        eps, activation = config.get("layer_norm_eps", 1e-6), config.get("hidden_act")
+        eps = config.get("layer_norm_eps", 1e-6)
+        activation = config.get("hidden_act") or "gelu_pytorch_tanh"
         self._patch, self._shuffle = config.get("patch_size", 32), shuffle
         self._side = config.get("image_size", 224) // self._patch
         self._backend = weights.backend
@@ -40,11 +40,7 @@ class SiglipTower:
                 Linear.fused(block / "self_attn", width, qkv, bias=True),
                 Linear.load(block / "self_attn.out_proj", width, width, bias=True),
                 Norm.layer(block / "layer_norm2", width, eps),
-                MLP(
-                    Linear.load(block / "mlp.fc1", width, inner, bias=True),
-                    activation or "gelu_pytorch_tanh",
-                    Linear.load(block / "mlp.fc2", inner, width, bias=True),
-                ),
+                biased_mlp(block / "mlp.fc1", block / "mlp.fc2", (width, inner, width), activation),
             )
             for i in range(config.get("num_hidden_layers", 12))
             for block in [tower / "encoder.layers" / i]

@@ -3,13 +3,13 @@
 from vlm.checkpoint import Checkpoint
 from vlm.encoders.qwen2_5_vl import Qwen25Tower
 from vlm.layers.weights import Weights
-from vlm.llm.config import DecoderConfig
 from vlm.llm.decoder import Decoder
+from vlm.models import backbones
 from vlm.models.model import Model
 
 
 def build(checkpoint: Checkpoint, weights: Weights) -> Model:
-    config = DecoderConfig.read(checkpoint.text_config, qkv_bias=True)
+    config = backbones.qwen2(checkpoint.text_config)
     decoder = Decoder(config, weights.either("model.language_model", "model"), weights / "lm_head")
     vision, visual = checkpoint.config["vision_config"], weights.either("model.visual", "visual")
     return Model(decoder, Qwen25Tower(vision, checkpoint.image_config, visual))

@@ -1,14 +1,18 @@
 """The supported families. The front imports this, so it names recipes without importing them."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from vlm.checkpoint import Checkpoint
 from vlm.errors import LoadError
 from vlm.inputs import Coordinates
 from vlm.processors.base import Processor
+from vlm.processors.kimi_vl import KimiProcessor
+from vlm.processors.qwen2_audio import QwenAudioProcessor, audio_template
 from vlm.processors.qwen_vl import QwenProcessor
 from vlm.processors.smolvlm import SmolProcessor
+from vlm.processors.stamped import GlmProcessor, Qwen3Processor
+from vlm.processors.tiktoken_file import TiktokenTokenizer
 from vlm.processors.tokenizer import JsonTokenizer, Tokenizer
 
 
@@ -21,12 +25,39 @@ class Family:
     tokenizer: Callable[[Checkpoint], Tokenizer] = JsonTokenizer
     coordinates: Coordinates = "pixels"  # what the numbers of its boxes and points count
     thinks: str | None = None  # the mark with which it may start to think unprompted
+    template: Callable[[Checkpoint], str] = lambda checkpoint: checkpoint.chat_template
 
+
+_CHATML, _GLM, _SMOL = ("<|im_end|>",), ("<|user|>", "<|observation|>"), ("<end_of_utterance>",)
+_QWEN3_VL = Family("Qwen3-VL", "qwen3_vl", Qwen3Processor, _CHATML, coordinates="thousandths")
+_GLM4V = Family(
+    "GLM-4.1V", "glm4v", GlmProcessor, _GLM, coordinates="thousandths", thinks="<think>"
+)
 
 FAMILIES = {
-    "qwen2_5_vl": Family("Qwen2.5-VL", "qwen2_5_vl", QwenProcessor, ("<|im_end|>",)),
-    "idefics3": Family("SmolVLM", "smolvlm", SmolProcessor, ("<end_of_utterance>",)),
-    "smolvlm": Family("SmolVLM2", "smolvlm", SmolProcessor, ("<end_of_utterance>",)),
+    "qwen2_vl": Family("Qwen2-VL", "qwen2_vl", QwenProcessor, _CHATML, coordinates="thousandths"),
+    "qwen2_5_vl": Family("Qwen2.5-VL", "qwen2_5_vl", QwenProcessor, _CHATML),
+    "qwen3_vl": _QWEN3_VL,
+    "qwen3_vl_moe": replace(_QWEN3_VL, title="Qwen3-VL-MoE"),
+    "glm4v": _GLM4V,
+    "glm4v_moe": replace(_GLM4V, title="GLM-4.5V"),
+    "kimi_vl": Family(
+        "Kimi-VL", "kimi_vl", KimiProcessor, _CHATML, TiktokenTokenizer, "fractions", "◁think▷"
+    ),
+    "qwen2_audio": Family(
+        "Qwen2-Audio", "qwen2_audio", QwenAudioProcessor, _CHATML, template=audio_template
+    ),
+    "idefics3": Family("SmolVLM", "smolvlm", SmolProcessor, _SMOL),
+    "smolvlm": Family("SmolVLM2", "smolvlm", SmolProcessor, _SMOL),
+    "llama": Family("Llama", "backbones", Processor, ("<|eot_id|>", "<|eom_id|>")),
+    "mistral": Family("Mistral", "backbones", Processor, ("</s>",)),
+    "qwen2": Family("Qwen2", "backbones", Processor, _CHATML),
+    "qwen2_moe": Family("Qwen2-MoE", "backbones", Processor, _CHATML),
+    "qwen3": Family("Qwen3", "backbones", Processor, _CHATML, thinks="<think>"),
+    "qwen3_moe": Family("Qwen3-MoE", "backbones", Processor, _CHATML, thinks="<think>"),
+    "glm4_moe": Family("GLM-4-MoE", "backbones", Processor, _GLM, thinks="<think>"),
+    "deepseek_v2": Family("DeepSeek-V2", "backbones", Processor, ()),
+    "deepseek_v3": Family("DeepSeek-V3", "backbones", Processor, (), thinks="<think>"),
 }
 
 
@@ -43,6 +74,9 @@ def family_of(checkpoint: Checkpoint) -> Family:
 
 
 def default_model(gpu_memory: int, max_memory: int | None) -> str:
-    if min(gpu_memory, max_memory or gpu_memory) >= 21 * 2**30:
+    gibibytes = min(gpu_memory, max_memory or gpu_memory) / 2**30
+    if gibibytes >= 21:
         return "Qwen/Qwen2.5-VL-7B-Instruct"
+    if gibibytes >= 14:
+        return "Qwen/Qwen3-VL-4B-Instruct"
     return "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"

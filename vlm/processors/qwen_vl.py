@@ -32,6 +32,19 @@ def fit(size: tuple[int, int], unit: int, least: int, most: int) -> tuple[int, i
     return across * unit, min(down, max(1, tokens // across)) * unit
 
 
+def pixel_bounds(options: MediaOptions, unit: int, own: tuple[int, int]) -> tuple[int, int]:
+    """The least and the most. A bound that the caller gave pushes the model's `own` aside."""
+    least, most = options.get("min_pixels"), options.get("max_pixels")
+    if options.get("detail") == "low":
+        most = min(most or own[1], _LOW_DETAIL_TOKENS * unit**2)
+    if most and most < unit**2:
+        raise InvalidInput(f"max_pixels is {most}, but one token covers {unit**2} pixels")
+    if least and most and least > most:
+        raise InvalidInput(f"min_pixels is {least}, but at most {most} pixels are allowed")
+    most = most or max(own[1], 2 * (least or 0))
+    return least or min(own[0], most), most
+
+
 class QwenProcessor(Processor):
     placeholders: Mapping[Modality, str] = {"image": "<|image_pad|>", "video": "<|video_pad|>"}
 
@@ -40,15 +53,17 @@ class QwenProcessor(Processor):
         self._patch, self._merge = config.get("patch_size", 14), config.get("merge_size", 2)
         self._unit: int = self._patch * self._merge
         limits = {**config.get("size", {}), **config}
-        self._least: int = limits.get("min_pixels") or limits.get("shortest_edge", 56 * 56)
-        self._most: int = limits.get("max_pixels") or limits.get("longest_edge", 1280 * 28 * 28)
+        self._pixels: tuple[int, int] = (
+            limits.get("min_pixels") or limits.get("shortest_edge", 56 * 56),
+            limits.get("max_pixels") or limits.get("longest_edge", 1280 * 28 * 28),
+        )
         self._rules = VideoRules(2.0, 4, 768, group=config.get("temporal_patch_size", 2))
         # Qwen2.5-VL counts time in these steps a second. Qwen2-VL counts slices.
         timed = checkpoint.config.get("model_type") == "qwen2_5_vl"
         self._steps = checkpoint.config["vision_config"].get("tokens_per_second", 4) if timed else 0
 
     def picture(self, picture: Picture, options: MediaOptions) -> View:
-        size = fit(picture.size, self._unit, *self._bounds(options))
+        size = self._fit(picture.size, *pixel_bounds(options, self._unit, self._pixels))
         rows, columns = size[1] // self._unit, size[0] // self._unit
         grid = (1, rows * self._merge, columns * self._merge)
         item = MediaItem("image", digest_of(picture.digest, size), size, grid, rows * columns)
@@ -58,7 +73,9 @@ class QwenProcessor(Processor):
         return View([run], SeenMedia("image", item.tokens, picture.size, size))
 
     def video(self, video: Video, options: MediaOptions, room: Room) -> View:
-        clip = plan(video, options, room, self._rules, self._sizer(video.size, options))
+        clip = plan(
+            video, options, room, self._rules, self._sizer(video.size, options, self._pixels)
+        )
         rows, columns = clip.size[1] // self._unit, clip.size[0] // self._unit
         offsets = np.indices((clip.slices, rows, columns))
         if self._steps:
@@ -67,25 +84,16 @@ class QwenProcessor(Processor):
         source, token = clip.source(self._patch), self.placeholders["video"]
         return View([Run(source, token, source.item.tokens, 0, offsets.reshape(3, -1))], clip.seen)
 
-    def _sizer(self, size: Size, options: MediaOptions) -> Sizer:
-        least, most = self._bounds(options)
+    def _sizer(self, size: Size, options: MediaOptions, own: tuple[int, int]) -> Sizer:
+        least, most = pixel_bounds(options, self._unit, own)
         floor = 2 * (options.get("min_pixels") or 0)  # with space for rounding
 
         def within(tokens: int) -> tuple[Size, int]:
             cap = min(most, max(floor, tokens * self._unit**2))
-            fitted = fit(size, self._unit, min(least, cap), cap)
+            fitted = self._fit(size, min(least, cap), cap)
             return fitted, math.prod(fitted) // self._unit**2
 
         return within
 
-    def _bounds(self, options: MediaOptions) -> tuple[int, int]:
-        """A bound that the caller gave pushes the checkpoint's other one aside."""
-        least, most = options.get("min_pixels"), options.get("max_pixels")
-        if options.get("detail") == "low":
-            most = min(most or self._most, _LOW_DETAIL_TOKENS * self._unit**2)
-        if most and most < self._unit**2:
-            raise InvalidInput(f"max_pixels is {most}, but one token covers {self._unit**2} pixels")
-        if least and most and least > most:
-            raise InvalidInput(f"min_pixels is {least}, but at most {most} pixels are allowed")
-        most = most or max(self._most, 2 * (least or 0))
-        return least or min(self._least, most), most
+    def _fit(self, size: Size, least: int, most: int) -> Size:
+        return fit(size, self._unit, least, most)

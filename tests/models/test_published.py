@@ -1,0 +1,256 @@
+"""The families against their publishers' own files, and the real weights that are small enough."""
+
+import asyncio
+import itertools
+import json
+import lzma
+import re
+import shutil
+
+import pytest
+import torch
+import transformers
+from einops import rearrange
+from safetensors.torch import load_file
+
+from tests.support.checkpoints import write_json
+from tests.support.families import sound, write_kimi_vl
+from tests.support.pictures import scene, user
+from tests.support.rig import Rig
+from vlm import VLM
+from vlm.backends import Backend
+from vlm.checkpoint import Checkpoint
+from vlm.encoders.whisper import WhisperEncoder
+from vlm.engine.frontend import Frontend
+from vlm.engine.hub import fetch_weights, find
+from vlm.errors import LoadError
+from vlm.inputs import MediaItem
+from vlm.layers.weights import Weights
+from vlm.models.loader import StoredTensors, audit
+from vlm.models.registry import default_model
+from vlm.processors.media.policy import MediaPolicy
+from vlm.processors.media.sound import open_sound
+from vlm.processors.media.sources import locate
+from vlm.processors.tiktoken_file import PATTERN, TiktokenTokenizer
+from vlm.wire import Ready
+
+QWEN2, QWEN3, GLM = "Qwen2-VL-2B-Instruct-AWQ", "Qwen3-VL-4B-Instruct", "GLM-4.1V-9B-Thinking"
+KIMI, AUDIO = "Kimi-VL-A3B-Instruct", "Qwen2-Audio-7B-Instruct"
+# Each checkpoint, and the one whose small files stand in for those that are not on record.
+LISTED = {
+    "Qwen2-VL-2B-Instruct": QWEN2,
+    "Qwen2-VL-7B-Instruct": QWEN2,
+    **{f"Qwen3-VL-{size}-Instruct": QWEN3 for size in ("2B", "4B", "8B", "30B-A3B")},
+    **dict.fromkeys([GLM, "GLM-4.5V"], GLM),
+    KIMI: KIMI,
+    AUDIO: AUDIO,
+}
+
+
+def gather(shared, name, folder):
+    for source in (LISTED[name], name):
+        for path in (shared / "checkpoints" / source).iterdir():
+            shutil.copyfile(path, folder / path.name.replace(".trimmed", ""))
+    return Checkpoint(folder)
+
+
+def listed_tensors(folder):
+    shapes = {}
+    for line in (folder / "tensors.txt").read_text().splitlines():
+        if match := re.match(r"([^#\s]+) +(\[.*\])(.*)", line):
+            spans = re.findall(r"(\w)=(\d+)\.\.(\d+)", match[3])
+            ranges = [[(key, i) for i in range(int(a), int(b) + 1)] for key, a, b in spans]
+            for indices in itertools.product(*ranges):
+                shapes[match[1].format(**dict(indices))] = tuple(json.loads(match[2]))
+    return shapes
+
+
+@pytest.mark.parametrize("name", LISTED)
+def test_a_recipe_takes_exactly_the_published_tensors(shared, tmp_path, name):
+    checkpoint, shapes = gather(shared, name, tmp_path), listed_tensors(tmp_path)
+    derived = sum(shape[0] for key, shape in shapes.items() if key.endswith("inv_freq"))
+    (elements,) = re.findall(r"(\d+) elements", (tmp_path / "tensors.txt").read_text())
+    assert audit(checkpoint, shapes) + derived == int(elements)
+
+
+def test_a_config_with_few_vision_fields_takes_the_defaults(shared, tmp_path):
+    gather(shared, "Qwen2-VL-2B-Instruct", tmp_path)
+    sparse = dict(Checkpoint(shared / "checkpoints" / QWEN2).config)
+    del sparse["quantization_config"]
+    write_json(tmp_path / "config.json", sparse)
+    assert audit(Checkpoint(tmp_path), listed_tensors(tmp_path)) == 2_208_985_600
+
+
+def frontend_of(shared, name, folder):
+    """Special tokens have their real ids. All others are single bytes."""
+    checkpoint = gather(shared, name, folder)
+    added = dict(checkpoint.tokenizer_config["added_tokens_decoder"])
+    if name == "GLM-4.5V":
+        added["151363"], added["151364"] = added.pop("151343"), added.pop("151344")
+    if name == KIMI:
+        shutil.copyfile(
+            shared / "checkpoints/tiny-kimi-vl/tiktoken.model", folder / "tiktoken.model"
+        )
+        return Frontend(checkpoint)
+    packed = shared / "checkpoints/Qwen2.5-VL-7B-Instruct/tokenizer.json.xz"
+    tokenizer = json.loads(lzma.decompress(packed.read_bytes()))
+    vocab = {token: i for token, i in tokenizer["model"]["vocab"].items() if i < 256}
+    tokenizer["model"] |= {"vocab": vocab | {t["content"]: int(i) for i, t in added.items()}}
+    tokenizer["model"]["merges"] = []
+    tokenizer["added_tokens"] = [{"id": int(i), **token} for i, token in added.items()]
+    write_json(folder / "tokenizer.json", tokenizer)
+    return Frontend(checkpoint)
+
+
+def rendered(frontend, messages, **options):
+    """The prompt as text, with a star for each run of media tokens."""
+    intake = frontend.intake(Ready("", 32768, 1, 16384, 16384, 163840), MediaPolicy(), gpu=True)
+    job = asyncio.run(intake.prepare(messages, options, held=lambda digest: True))
+    words = [frontend.tokenizer.token_bytes(token) for token in job.prompt.token_ids.tolist()]
+    for span in job.prompt.spans:
+        words[span.start + 1 : span.end] = [b"*"] + [b""] * (span.length - 2)
+    return b"".join(words).decode(), job
+
+
+CHATML = (
+    "<|im_start|>system\nBe brief.<|im_end|>\n<|im_start|>user\n{}What?<|im_end|>\n"
+    "<|im_start|>assistant\nA dog.<|im_end|>\n<|im_start|>user\nSure?<|im_end|>\n"
+    "<|im_start|>assistant\n"
+)
+QWEN_PICTURE = "<|vision_start|><|image_pad|>*<|vision_end|>"
+QWEN_SLICE = "<|vision_start|><|video_pad|>*<|vision_end|>"
+GLM_PICTURE = "<|begin_of_image|><|image|>*<|end_of_image|>"
+GLM_TURNS = (
+    f"[gMASK]<sop><|system|>\nBe brief.<|user|>\n{GLM_PICTURE}"
+    f"<|begin_of_video|>{GLM_PICTURE}0{GLM_PICTURE}2<|end_of_video|>What?"
+    "<|assistant|>\n{}A dog.<|user|>\nSure?<|assistant|>\n"
+)
+PROMPTS = {
+    "Qwen2-VL-7B-Instruct": (CHATML.format(QWEN_PICTURE + QWEN_SLICE), {151643, 151645}),
+    QWEN3: (
+        CHATML.format(f"{QWEN_PICTURE}<0.5 seconds>{QWEN_SLICE}<2.5 seconds>{QWEN_SLICE}"),
+        {151643, 151645},
+    ),
+    GLM: (GLM_TURNS.format(""), {151329, 151336, 151338, 151348}),
+    "GLM-4.5V": (GLM_TURNS.format("<think></think>\n"), {151329, 151336, 151338}),
+    KIMI: (
+        "<|im_system|>system<|im_middle|>Be brief.<|im_end|><|im_user|>user<|im_middle|>"
+        + "<|media_start|>image<|media_content|><|media_pad|>*<|media_end|>" * 5
+        + "What?<|im_end|><|im_assistant|>assistant<|im_middle|>A dog.<|im_end|>"
+        "<|im_user|>user<|im_middle|>Sure?<|im_end|><|im_assistant|>assistant<|im_middle|>",
+        {163585, 163586},
+    ),
+    AUDIO: (
+        CHATML.format("".join(f"Audio {i}: <|audio_bos|><|AUDIO|>*<|audio_eos|>\n" for i in "12")),
+        {151643, 151645},
+    ),
+}
+
+
+def conversation(name):
+    frames = {"type": "video", "video": [scene(90, 60, i) for i in range(4)], "fps": 1}
+    media = [sound(1), sound(2)] if name == AUDIO else [scene(90, 60), frames]
+    return [
+        {"role": "system", "content": "Be brief."},
+        user(*media, "What?"),
+        {"role": "assistant", "content": "A dog."},
+        user("Sure?"),
+    ]
+
+
+@pytest.mark.parametrize("name", PROMPTS)
+def test_the_published_template_and_end_tokens(shared, tmp_path, name):
+    frontend = frontend_of(shared, name, tmp_path)
+    text, job = rendered(frontend, conversation(name))
+    assert (text, job.sampling.stop_ids) == PROMPTS[name]
+    config = frontend.checkpoint.config
+    names = ("image_token_id", "media_placeholder_token_id", "audio_token_index")
+    (filler,) = (config[key] for key in names if key in config)
+    assert job.prompt.token_ids[job.prompt.spans[0].start] == filler
+
+
+@pytest.mark.parametrize("key", ["with_images", "text_only"])
+def test_kimi_reproduces_the_outputs_of_moonshots_code(shared, key):
+    folder = shared / "checkpoints/tiny-kimi-vl"
+    wanted, rig, routes = load_file(folder / "expected.safetensors"), Rig(folder), []
+    route = rig.backend.route
+    rig.backend.route = lambda *arguments: routes.append(route(*arguments)) or routes[-1]
+    pictures = folder / "image0.png", "First. ", folder / "image1.png", "What differs?"
+    messages, prefix = (
+        ([user(*pictures)], "") if key == "with_images" else ([user("Hello there.")], "text_")
+    )
+    tokens = wanted[f"{prefix}greedy_tokens"].flatten().tolist()
+    job = rig.prepare(messages, max_tokens=len(tokens))
+    assert job.prompt.token_ids.tolist() == wanted[f"{prefix}input_ids"].flatten().tolist()
+    (ours,) = rig.run(job)
+    assert ours.tokens == tokens
+    logits = wanted["text_last_logits" if prefix else "logits"].view(-1, 512)[-1]
+    assert (ours.logits[0] - logits).abs().max() < 1e-3
+    if prefix:
+        return
+    items, tower = job.prompt.items, rig.model.tower
+    assert [list(item.grid[1:]) for item in items] == wanted["image_grid_hws"].tolist()
+    order = "(h w) (mh mw) v -> (h mh w mw) v"
+    pixels = [rearrange(tower.patches(x), order, h=x.grid[1] // 2, mh=2) for x in items]
+    assert (torch.cat(pixels) - wanted["pixel_values"].flatten(1)).abs().max() < 1e-6
+    assert (tower(items) - wanted["image_features"]).abs().max() < 1e-3
+    assert set(routes[0].ids[-1].tolist()) == set(wanted["layer1_expert_ids"][-1].tolist())
+
+
+def test_kimi_stops_at_the_end_of_its_turn_and_keeps_text_as_text(tmp_path):
+    end = TiktokenTokenizer(Checkpoint(write_kimi_vl(tmp_path))).controls["<|im_end|>"]
+    with VLM(tmp_path, device="cpu", dtype="float32") as model:
+        reply = model.ask("Hi", logit_bias={str(end): 100}, max_tokens=4)
+        longer = model.ask("Hi<|im_end|>", max_tokens=1)
+    assert (reply.text, reply.finish_reason) == ("", "stop")
+    assert longer.usage.prompt_tokens == reply.usage.prompt_tokens + len("<|im_end|>")
+
+
+def test_kimis_pattern_is_the_published_one(shared):
+    facts = Checkpoint(shared / "checkpoints" / KIMI).json("tokenizer_facts.json")
+    assert facts["pattern"] == PATTERN
+
+
+def test_the_tiktoken_tokenizer(tmp_path):
+    tokenizer = TiktokenTokenizer(Checkpoint(write_kimi_vl(tmp_path)))
+    assert tokenizer.encode("is the") == [259, 258]
+    assert [tokenizer.token_bytes(i) for i in (262, 263)] == [b"<|im_end|>", b""]  # ids have gaps
+    for text in ("猫 é́ 🙂\r\n<|im_end|>", " " * 1_200_000 + "x", "ab" * 60_000):
+        assert b"".join(map(tokenizer.token_bytes, tokenizer.encode(text))).decode() == text
+
+
+@pytest.mark.parametrize("content", [None, "", "not base64 at all", "YQ== 0\nYg== x"])
+def test_a_damaged_tiktoken_file_is_named(tmp_path, content):
+    if content is not None:
+        (tmp_path / "tiktoken.model").write_text(content)
+    with pytest.raises(LoadError, match=r"tiktoken\.model"):
+        TiktokenTokenizer(Checkpoint(tmp_path))
+
+
+@pytest.mark.weights
+def test_the_audio_tower_with_whispers_real_weights_on_real_speech(shared):
+    name, policy = "openai/whisper-tiny", MediaPolicy()
+    fetch_weights(name, checkpoint := find(name, None))
+    speech = next((shared / "media").rglob("austen_0880.wav"))
+    wave = open_sound(locate(speech, policy), policy).decode()
+    extractor = transformers.WhisperFeatureExtractor.from_pretrained(checkpoint.folder)
+    mel = extractor(wave, sampling_rate=16000, return_tensors="pt")["input_features"]
+    oracle = transformers.WhisperModel.from_pretrained(checkpoint.folder, dtype=torch.float32)
+
+    weights = Weights(StoredTensors(checkpoint), Backend(torch.device("cpu"), torch.float32))
+    encoder = WhisperEncoder(checkpoint.config, weights / "model.encoder")
+    # Whisper itself masks nothing, so the item claims the silence up to 30 s as well.
+    item = MediaItem("audio", b"", (0, 0), (1, 1, 1500), 750, data=wave)
+    with torch.inference_mode():
+        theirs, ours = oracle.encoder(mel).last_hidden_state[0], encoder.norm(encoder([item]))
+    assert (encoder.mel(wave) - mel[0].T).abs().max() < 1e-3
+    assert (ours - theirs).abs().max() < 5e-3  # of values up to 17
+
+
+def test_the_default_model_follows_the_memory():
+    def choice(gibibytes, limit=None):
+        return default_model(int(gibibytes * 2**30), limit).partition("/")[2].split("-")[0]
+
+    sizes = (0, 13.9, 14, 20.9, 21, 80)
+    assert [choice(size) for size in sizes] == [*["SmolVLM2"] * 2, *["Qwen3"] * 2, *["Qwen2.5"] * 2]
+    assert choice(80, 16 * 2**30) == "Qwen3"

@@ -1,0 +1,110 @@
+"""The towers of Qwen2-VL and Qwen3-VL, which attend over a whole slice in every block."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from vlm.checkpoint import Json
+from vlm.encoders.block import Block, biased_mlp
+from vlm.encoders.patches import Patches, PositionTable, axial_rotary
+from vlm.inputs import MediaItem
+from vlm.layers.linear import Linear
+from vlm.layers.mlp import MLP
+from vlm.layers.norm import Norm
+from vlm.layers.weights import Weights
+
+_EPS = 1e-6
+
+
+class Qwen2Tower:
+    def __init__(self, config: Json, image_config: Json, weights: Weights) -> None:
+        # Here `hidden_size` is the width of the output, and quantized configs give little else.
+        width, heads = config.get("embed_dim", 1280), config.get("num_heads", 16)
+        inner = int(width * config.get("mlp_ratio", 4))
+        activation = config.get("hidden_act", "quick_gelu")
+        self.patches = Patches.read(weights.backend, image_config, config)
+        self._merged = merged = width * self.patches.merge**2
+        self.feature_width: int = config.get("hidden_size", 3584)
+        self.work_per_token: int = self.patches.merge**2 * (3 * inner + 8 * width)
+
+        self.embed = self.patches.embedding(weights / "patch_embed.proj", width, bias=False)
+        self.rotary = axial_rotary(weights.backend, width // heads)
+        self.blocks = [
+            _block(block, width, heads, _mlp(block / "mlp", "fc", width, inner, width, activation))
+            for block in (weights / "blocks" / i for i in range(config.get("depth", 32)))
+        ]
+        self.norm = Norm.layer(weights / "merger.ln_q", width, _EPS)
+        widths = merged, merged, self.feature_width
+        self.merger = biased_mlp(weights / "merger.mlp.0", weights / "merger.mlp.2", widths, "gelu")
+
+    def __call__(self, items: Sequence[MediaItem]) -> Tensor:
+        x, attend, angles = self.patches.pack(items, self.rotary)
+        x, residual = self.embed(x), None
+        for block in self.blocks:
+            x, residual = block(x, residual, attend, angles)
+        return self.merger(self.norm.add(x, residual)[0].view(-1, self._merged))
+
+
+class Qwen3Tower:
+    """A row of features is a token's embedding, then what each early decoder layer adds to it."""
+
+    def __init__(self, config: Json, image_config: Json, weights: Weights) -> None:
+        width, heads = config["hidden_size"], config["num_heads"]
+        inner, out = config["intermediate_size"], config["out_hidden_size"]
+        activation = config.get("hidden_act", "gelu_pytorch_tanh")
+        self.patches = Patches.read(weights.backend, image_config, config, side=16)
+        merge, taps = self.patches.merge, config.get("deepstack_visual_indexes", (8, 16, 24))
+        self._merged = merged = width * merge**2
+        self.feature_width: int = out * (1 + len(taps))
+        self.work_per_token: int = merge**2 * (2 * inner + 8 * width) + 2 * self.feature_width
+
+        self.embed = self.patches.embedding(weights / "patch_embed.proj", width, bias=True)
+        side = math.isqrt(config.get("num_position_embeddings", 2304))
+        table = weights.take("pos_embed.weight", side**2, width).view(side, side, width)
+        self.positions = PositionTable(weights.backend, table, merge, "bilinear", True)
+        self.rotary = axial_rotary(weights.backend, width // heads)
+        self.blocks = [
+            _block(
+                each, width, heads, _mlp(each / "mlp", "linear_fc", width, inner, width, activation)
+            )
+            for each in (weights / "blocks" / i for i in range(config["depth"]))
+        ]
+        self.norm = Norm.layer(weights / "merger.norm", width, _EPS)
+        self.merger = _mlp(weights / "merger", "linear_fc", merged, merged, out, "gelu")
+        # Unlike the last merger, these normalise a token's patches together.
+        self.deepstack = {
+            block: (
+                Norm.layer(each / "norm", merged, _EPS),
+                _mlp(each, "linear_fc", merged, merged, out, "gelu"),
+            )
+            for i, block in enumerate(taps)
+            for each in [weights / "deepstack_merger_list" / i]
+        }
+
+    def __call__(self, items: Sequence[MediaItem]) -> Tensor:
+        x, attend, angles = self.patches.pack(items, self.rotary)
+        x, residual, deep = self.embed(x), self.positions(items), []
+        for i, block in enumerate(self.blocks):
+            x, residual = block(x, residual, attend, angles)
+            if i in self.deepstack:
+                norm, merger = self.deepstack[i]
+                deep.append(merger(norm((x + residual).view(-1, self._merged))))
+        x = self.merger(self.norm.add(x, residual)[0].view(-1, self._merged))
+        return torch.cat([x, *deep], dim=1)
+
+
+def _block(weights: Weights, width: int, heads: int, mlp: MLP) -> Block:
+    return Block(
+        heads,
+        Norm.layer(weights / "norm1", width, _EPS),
+        Linear.load(weights / "attn.qkv", width, 3 * width, bias=True),
+        Linear.load(weights / "attn.proj", width, width, bias=True),
+        Norm.layer(weights / "norm2", width, _EPS),
+        mlp,
+    )
+
+
+def _mlp(weights: Weights, stem: str, first: int, inner: int, last: int, activation: str) -> MLP:
+    return biased_mlp(weights / f"{stem}1", weights / f"{stem}2", (first, inner, last), activation)

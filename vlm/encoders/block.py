@@ -1,7 +1,9 @@
 """What all towers share: their interface, the transformer block, and pixel preparation."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
+from itertools import cycle
 from typing import Protocol
 
 import numpy as np
@@ -16,6 +18,8 @@ from vlm.layers.linear import Linear
 from vlm.layers.mlp import MLP
 from vlm.layers.norm import Norm
 from vlm.layers.weights import Weights
+
+_REPLAYED_ROWS = range(256, 6145, 256)  # with more, the kernels outlast their launches
 
 
 class Tower(Protocol):
@@ -36,13 +40,47 @@ class Block:
     mlp: Callable[[Tensor], Tensor]
 
     def __call__(
-        self, x: Tensor, residual: Tensor | None, attend: AttendPacked, angles: Angles | None
+        self, x: Tensor, residual: Tensor | None, attend: Callable[[Tensor], Tensor]
     ) -> tuple[Tensor, Tensor]:
         """The stream is x + residual, in and out: the next norm does the addition."""
         x, residual = self.attention_norm.add(x, residual)
         qkv = self.qkv(x).view(x.shape[0], 3, self.heads, -1)
-        x, residual = self.mlp_norm.add(self.out(attend(qkv, angles).flatten(1)), residual)
+        x, residual = self.mlp_norm.add(self.out(attend(qkv).flatten(1)), residual)
         return self.mlp(x), residual
+
+
+class Stack:
+    """A tower's blocks, as one pass that the backend may replay."""
+
+    def __init__(self, backend: Backend, blocks: list[Block], taps: Collection[int] = ()) -> None:
+        self.blocks, self._taps = blocks, taps
+        self._run = backend.replayed(self._body, _REPLAYED_ROWS)
+
+    def __call__(
+        self, inputs: Sequence[Tensor], attends: Sequence[AttendPacked], angles: Angles | None
+    ) -> Sequence[Tensor]:
+        """Takes x, or x and a residual, and the attention of each block or one for all.
+
+        Returns x, the residual, and then the stream after each block in `taps`. They are valid only
+        until the next graph runs, so a tower must not return them as they are.
+        """
+        # Angles differ from call to call, so they stay outside what is captured.
+        return self._run(inputs, [partial(_attend, attend, angles) for attend in attends])
+
+    def _body(
+        self, inputs: Sequence[Tensor], attends: Sequence[Callable[[Tensor], Tensor]]
+    ) -> Sequence[Tensor]:
+        x, residual, tapped = inputs[0], inputs[1] if inputs[1:] else None, []
+        for i, (block, attend) in enumerate(zip(self.blocks, cycle(attends))):
+            x, residual = block(x, residual, attend)
+            if i in self._taps:
+                tapped.append(x + residual)
+        assert residual is not None
+        return x, residual, *tapped
+
+
+def _attend(attend: AttendPacked, angles: Angles | None, qkv: Tensor) -> Tensor:
+    return attend(qkv, angles)
 
 
 def biased_mlp(up: Weights, down: Weights, widths: tuple[int, int, int], activation: str) -> MLP:

@@ -6,7 +6,7 @@ from einops import rearrange
 from torch import Tensor
 
 from vlm.checkpoint import Json
-from vlm.encoders.block import Block
+from vlm.encoders.block import Block, Stack
 from vlm.encoders.patches import Patches, PositionTable, axial_rotary
 from vlm.inputs import MediaItem
 from vlm.layers.linear import Linear
@@ -32,7 +32,7 @@ class GlmTower:
         self.positions = PositionTable(backend, table.view(side, side, -1), merge, "bicubic", False)
         self.rotary = axial_rotary(backend, width // heads)
         # The blocks' MLPs are as wide as the output; `intermediate_size` is the merger's.
-        self.blocks = [
+        blocks = [
             Block(
                 heads,
                 Norm.rms(block / "norm1", width, eps),
@@ -43,6 +43,7 @@ class GlmTower:
             )
             for block in (weights / "blocks" / i for i in range(config["depth"]))
         ]
+        self.stack = Stack(weights.backend, blocks)
         self.norm = Norm.rms(weights / "post_layernorm", width, eps)
         kernel = weights.take("downsample.weight", out, width, merge, merge)
         matrix = rearrange(kernel, "out c mh mw -> out (mh mw c)").contiguous()
@@ -53,9 +54,8 @@ class GlmTower:
 
     def __call__(self, items: Sequence[MediaItem]) -> Tensor:
         x, attend, angles = self.patches.pack(items, self.rotary)
-        x, residual = self.embed_norm(self.embed(x)), self.positions(items)
-        for block in self.blocks:
-            x, residual = block(x, residual, attend, angles)
+        x = self.embed_norm(self.embed(x))
+        x, residual = self.stack([x, self.positions(items)], [attend], angles)
         x = self.norm.add(x, residual)[0].view(len(x) // self.patches.merge**2, -1)
         x = self.project_norm(self.project(self.downsample(x)))
         return self.merger(self._backend.activate(x, "gelu"))

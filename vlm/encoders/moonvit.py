@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from vlm.checkpoint import Json
-from vlm.encoders.block import Block, biased_mlp
+from vlm.encoders.block import Block, Stack, biased_mlp
 from vlm.encoders.patches import Patches, PositionTable, axial_rotary
 from vlm.inputs import MediaItem
 from vlm.layers.linear import Linear
@@ -37,7 +37,7 @@ class MoonTower:
         self.positions = PositionTable(backend, table, merge, "bicubic", False)
         self.rotary = axial_rotary(backend, width // heads, alternate=True)
         widths = width, inner, width
-        self.blocks = [
+        blocks = [
             Block(
                 heads,
                 Norm.layer(block / "norm0", width, _EPS),
@@ -48,6 +48,7 @@ class MoonTower:
             )
             for block in (tower / "encoder.blocks" / i for i in range(config["num_hidden_layers"]))
         ]
+        self.stack = Stack(weights.backend, blocks)
         self.norm = Norm.layer(tower / "encoder.final_layernorm", width, _EPS)
         self.project_norm = Norm.layer(projector / "pre_norm", width, _EPS)
         widths = merged, merged, feature_width
@@ -55,8 +56,6 @@ class MoonTower:
 
     def __call__(self, items: Sequence[MediaItem]) -> Tensor:
         x, attend, angles = self.patches.pack(items, self.rotary)
-        x, residual = self.embed(x), self.positions(items)
-        for block in self.blocks:
-            x, residual = block(x, residual, attend, angles)
+        x, residual = self.stack([self.embed(x), self.positions(items)], [attend], angles)
         x = self.project_norm(self.norm.add(x, residual)[0])
         return self.project(x.view(-1, self._merged))

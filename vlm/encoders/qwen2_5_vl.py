@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from vlm.checkpoint import Json
-from vlm.encoders.block import Block, biased_mlp, slice_lengths
+from vlm.encoders.block import Block, Stack, biased_mlp, slice_lengths
 from vlm.encoders.patches import Patches, axial_rotary
 from vlm.inputs import MediaItem
 from vlm.layers.linear import Linear
@@ -54,7 +54,7 @@ class Qwen25Tower:
 
         self.embed = self.patches.embedding(weights / "patch_embed.proj", width, bias=False)
         self.rotary = axial_rotary(weights.backend, width // heads)
-        self.blocks = [
+        blocks = [
             Block(
                 heads,
                 Norm.rms(block / "norm1", width, _EPS),
@@ -65,6 +65,7 @@ class Qwen25Tower:
             )
             for block in (weights / "blocks" / i for i in range(config["depth"]))
         ]
+        self.stack = Stack(weights.backend, blocks)
         merged = width * self._merge**2
         self.norm = Norm.rms(weights / "merger.ln_q", width, _EPS)
         widths = merged, merged, self.feature_width
@@ -86,8 +87,7 @@ class Qwen25Tower:
         full = backend.packed_attention(slice_lengths(items))
 
         x = self.embed(torch.cat([self.patches(item) for item in items])[order].flatten(0, 1))
-        residual = None
-        for i, block in enumerate(self.blocks):
-            x, residual = block(x, residual, full if i in self._full else windowed, angles)
+        attends = [full if i in self._full else windowed for i in range(len(self.stack.blocks))]
+        x, residual = self.stack([x], attends, angles)
         x = self.merger(self.norm.add(x, residual)[0].view(len(order), -1))
         return torch.empty_like(x).index_copy_(0, order, x)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from vlm.checkpoint import Json
-from vlm.encoders.block import Block, biased_mlp
+from vlm.encoders.block import Block, Stack, biased_mlp
 from vlm.encoders.patches import Patches, PositionTable, axial_rotary
 from vlm.inputs import MediaItem
 from vlm.layers.linear import Linear
@@ -31,19 +31,18 @@ class Qwen2Tower:
 
         self.embed = self.patches.embedding(weights / "patch_embed.proj", width, bias=False)
         self.rotary = axial_rotary(weights.backend, width // heads)
-        self.blocks = [
+        blocks = [
             _block(block, width, heads, _mlp(block / "mlp", "fc", width, inner, width, activation))
             for block in (weights / "blocks" / i for i in range(config.get("depth", 32)))
         ]
+        self.stack = Stack(weights.backend, blocks)
         self.norm = Norm.layer(weights / "merger.ln_q", width, _EPS)
         widths = merged, merged, self.feature_width
         self.merger = biased_mlp(weights / "merger.mlp.0", weights / "merger.mlp.2", widths, "gelu")
 
     def __call__(self, items: Sequence[MediaItem]) -> Tensor:
         x, attend, angles = self.patches.pack(items, self.rotary)
-        x, residual = self.embed(x), None
-        for block in self.blocks:
-            x, residual = block(x, residual, attend, angles)
+        x, residual = self.stack([self.embed(x)], [attend], angles)
         return self.merger(self.norm.add(x, residual)[0].view(-1, self._merged))
 
 
@@ -65,32 +64,31 @@ class Qwen3Tower:
         table = weights.take("pos_embed.weight", side**2, width).view(side, side, width)
         self.positions = PositionTable(weights.backend, table, merge, "bilinear", True)
         self.rotary = axial_rotary(weights.backend, width // heads)
-        self.blocks = [
+        blocks = [
             _block(
                 each, width, heads, _mlp(each / "mlp", "linear_fc", width, inner, width, activation)
             )
             for each in (weights / "blocks" / i for i in range(config["depth"]))
         ]
+        self.stack = Stack(weights.backend, blocks, taps)
         self.norm = Norm.layer(weights / "merger.norm", width, _EPS)
         self.merger = _mlp(weights / "merger", "linear_fc", merged, merged, out, "gelu")
         # Unlike the last merger, these normalise a token's patches together.
-        self.deepstack = {
-            block: (
+        self.deepstack = [
+            (
                 Norm.layer(each / "norm", merged, _EPS),
                 _mlp(each, "linear_fc", merged, merged, out, "gelu"),
             )
-            for i, block in enumerate(taps)
-            for each in [weights / "deepstack_merger_list" / i]
-        }
+            for each in (weights / "deepstack_merger_list" / i for i in range(len(taps)))
+        ]
 
     def __call__(self, items: Sequence[MediaItem]) -> Tensor:
         x, attend, angles = self.patches.pack(items, self.rotary)
-        x, residual, deep = self.embed(x), self.positions(items), []
-        for i, block in enumerate(self.blocks):
-            x, residual = block(x, residual, attend, angles)
-            if i in self.deepstack:
-                norm, merger = self.deepstack[i]
-                deep.append(merger(norm((x + residual).view(-1, self._merged))))
+        x, residual, *tapped = self.stack([self.embed(x), self.positions(items)], [attend], angles)
+        deep = [
+            merger(norm(stream.view(-1, self._merged)))
+            for (norm, merger), stream in zip(self.deepstack, tapped, strict=True)
+        ]
         x = self.merger(self.norm.add(x, residual)[0].view(-1, self._merged))
         return torch.cat([x, *deep], dim=1)
 

@@ -7,7 +7,7 @@ from einops import rearrange
 from torch import Tensor
 
 from vlm.checkpoint import Json
-from vlm.encoders.block import Block, Pixels, biased_mlp, slice_lengths
+from vlm.encoders.block import Block, Pixels, Stack, biased_mlp, slice_lengths
 from vlm.inputs import MediaItem
 from vlm.layers.linear import Linear
 from vlm.layers.norm import Norm
@@ -33,7 +33,7 @@ class SiglipTower:
         self.embed = Linear.from_convolution(tower / "embeddings.patch_embedding", kernel, True)
         self.positions = tower.take("embeddings.position_embedding.weight", self._side**2, width)
         qkv = {"q_proj": width, "k_proj": width, "v_proj": width}
-        self.blocks = [
+        blocks = [
             Block(
                 config.get("num_attention_heads", 16),
                 Norm.layer(block / "layer_norm1", width, eps),
@@ -45,6 +45,7 @@ class SiglipTower:
             for i in range(config.get("num_hidden_layers", 12))
             for block in [tower / "encoder.layers" / i]
         ]
+        self.stack = Stack(weights.backend, blocks)
         self.norm = Norm.layer(tower / "post_layernorm", width, eps)
         projection = weights / "connector.modality_projection.proj"
         self.project = Linear.load(projection, width * shuffle**2, feature_width, bias=False)
@@ -55,8 +56,7 @@ class SiglipTower:
         x = self.embed(rearrange(tiles, "t c (h ph) (w pw) -> (t h w) (c ph pw)", ph=p, pw=p))
         residual = self.positions.repeat(len(tiles), 1)
         attend = self._backend.packed_attention(slice_lengths(items))
-        for block in self.blocks:
-            x, residual = block(x, residual, attend, None)
+        x, residual = self.stack([x, residual], [attend], None)
         x = self.norm.add(x, residual)[0]
         shuffled = rearrange(x, "(h sh w sw) c -> (h w) (sh sw c)", sh=s, sw=s, w=self._side // s)
         return self.project(shuffled)

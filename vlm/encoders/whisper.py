@@ -12,7 +12,7 @@ from torch import Tensor
 
 from vlm.backends import Backend
 from vlm.checkpoint import Json
-from vlm.encoders.block import Block, biased_mlp, slice_lengths
+from vlm.encoders.block import Block, Stack, biased_mlp, slice_lengths
 from vlm.inputs import MediaItem
 from vlm.layers.linear import Linear
 from vlm.layers.norm import Norm
@@ -53,7 +53,7 @@ class WhisperEncoder:
         self.first = Linear.from_convolution(weights / "conv1", (width, bins, 3), bias=True)
         self.second = Linear.from_convolution(weights / "conv2", (width, width, 3), bias=True)
         self.positions = weights.take("embed_positions.weight", length, width)
-        self.blocks = [
+        blocks = [
             Block(
                 config.get("encoder_attention_heads", 20),
                 Norm.layer(block / "self_attn_layer_norm", width, _EPS),
@@ -64,6 +64,7 @@ class WhisperEncoder:
             )
             for block in (weights / "layers" / i for i in range(config.get("encoder_layers", 32)))
         ]
+        self.stack = Stack(weights.backend, blocks)
         self.norm = Norm.layer(weights / "layer_norm", width, _EPS)
 
     def __call__(self, items: Sequence[MediaItem]) -> Tensor:
@@ -71,8 +72,7 @@ class WhisperEncoder:
         x = torch.cat([self._embed(item) for item in items])
         residual = torch.cat([self.positions[: item.grid[2]] for item in items])
         attend = self._backend.packed_attention(slice_lengths(items))
-        for block in self.blocks:
-            x, residual = block(x, residual, attend, None)
+        x, residual = self.stack([x, residual], [attend], None)
         return x + residual
 
     def _embed(self, item: MediaItem) -> Tensor:

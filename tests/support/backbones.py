@@ -94,13 +94,20 @@ def write_backbone(folder, kind, **fields):
     from transformers import AutoModelForCausalLM
 
     write_weights(write_config(folder, kind, **fields), AutoModelForCausalLM.from_config, "1GB")
+    return sharpen_experts(folder)
 
-    def bias_routers(tensors):  # they are buffers, which start as zeros
-        for name in tensors:
+
+def sharpen_experts(folder):
+    """So that a wrong route shows. A router's biases are buffers, which start as zeros."""
+
+    def sharpen(tensors):
+        for name, tensor in tensors.items():
             if name.endswith("e_score_correction_bias"):
-                tensors[name] = 0.2 * torch.randn_like(tensors[name])
+                tensor.normal_(0, 0.2)
+            elif ".experts." in name:
+                tensor.normal_(0, 1.5 * tensor.shape[-1] ** -0.5)
 
-    return rewrite(folder, bias_routers)
+    return rewrite(folder, sharpen)
 
 
 def rewrite(folder, change):

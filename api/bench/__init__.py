@@ -1,0 +1,1 @@
+"""`vlm bench`: workloads, a client that times them, and a transformers baseline."""

@@ -1,0 +1,90 @@
+"""Times requests to any OpenAI-compatible server, as its clients see them."""
+
+import asyncio
+import io
+import re
+import statistics
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import aiohttp
+import msgspec
+
+from vlm import EngineError
+
+
+@dataclass(frozen=True)
+class Timing:
+    first_token: float  # seconds from sending
+    last_token: float
+    prompt_tokens: int
+    reply_tokens: int
+
+
+def summarise(timings: Sequence[Timing], seconds: float) -> dict[str, float]:
+    """Times are medians."""
+    gaps = [(t.last_token - t.first_token) / (t.reply_tokens - 1) for t in timings]
+    return {
+        "requests_per_s": len(timings) / seconds,
+        "first_token_ms": 1000 * statistics.median(t.first_token for t in timings),
+        "ms_per_token": 1000 * statistics.median(gaps),
+        "prompt_tokens": statistics.fmean(t.prompt_tokens for t in timings),
+    }
+
+
+class Client:
+    def __init__(self, session: aiohttp.ClientSession, url: str) -> None:
+        self._session, self._url = session, url.rstrip("/").removesuffix("/v1")
+
+    async def model(self) -> str:
+        async with self._session.get(f"{self._url}/v1/models") as response:
+            await _check(response)
+            return str((await response.json())["data"][0]["id"])
+
+    async def stages(self) -> dict[str, float]:
+        """The seconds that all requests so far spent in each stage. Other servers give none."""
+        async with self._session.get(f"{self._url}/metrics") as response:
+            text = await response.text(errors="replace")
+        found = re.findall(r'^vlm_stage_seconds_sum\{stage="(\w+)"\} (\S+)', text, re.MULTILINE)
+        return {stage: float(seconds) for stage, seconds in found}
+
+    async def run(
+        self, model: str, requests: list[dict[str, Any]], at_once: int
+    ) -> dict[str, float]:
+        streaming = {"model": model, "stream": True, "stream_options": {"include_usage": True}}
+        bodies = iter([(msgspec.json.encode(r | streaming), r["max_tokens"]) for r in requests])
+        began = time.perf_counter()
+        users = await asyncio.gather(*(self._user(bodies) for _ in range(at_once)))
+        return summarise([timing for user in users for timing in user], time.perf_counter() - began)
+
+    async def _user(self, bodies: Iterator[tuple[bytes, int]]) -> list[Timing]:
+        return [await self._time(*each) for each in bodies]
+
+    async def _time(self, body: bytes, wanted: int) -> Timing:
+        url, headers = f"{self._url}/v1/chat/completions", {"Content-Type": "application/json"}
+        usage: dict[str, int] = {}
+        began, first = time.perf_counter(), 0.0
+        async with self._session.post(url, data=io.BytesIO(body), headers=headers) as response:
+            await _check(response)
+            async for line in response.content:
+                if line.startswith(b"data:") and b"{" in line:
+                    event = msgspec.json.decode(line[5:])
+                    if "error" in event:
+                        raise EngineError(f"the server failed: {event['error']}")
+                    deltas = [choice["delta"] for choice in event.get("choices", ())]
+                    if not first and any(d.get("content") or d.get("reasoning") for d in deltas):
+                        first = time.perf_counter() - began
+                    usage = event.get("usage") or usage
+        if not first or usage.get("completion_tokens") != wanted:
+            raise EngineError(
+                f"asked for {wanted} tokens of visible text, but the usage is {usage}"
+            )
+        return Timing(first, time.perf_counter() - began, usage["prompt_tokens"], wanted)
+
+
+async def _check(response: aiohttp.ClientResponse) -> None:
+    if response.status != 200:
+        text = " ".join((await response.text(errors="replace")).split())
+        raise EngineError(f"{response.url} answered {response.status}: {text[:300]}")

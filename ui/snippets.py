@@ -1,0 +1,101 @@
+"""A chat as code that asks the same question, reading the attachments from the current folder."""
+
+import json
+import re
+import secrets
+import shlex
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+from vlm_ui import attachments
+from vlm_ui.attachments import Attachment
+from vlm_ui.client import Json
+from vlm_ui.conversation import Chat, Settings, messages
+
+_OPENAI_OPTIONS = ("model", "messages", "temperature", "max_tokens", "response_format")
+
+
+def as_code(
+    chat: Chat,
+    settings: Settings,
+    paths: Mapping[Attachment, Path],
+    body: Json,
+    url: str,
+    key: bool,
+) -> tuple[str, str]:
+    """For curl and for Python. `body` has the request's fields that no setting gives."""
+    mark = secrets.token_hex(8)  # stands for a file's data; no text of the user's can imitate it
+    names: list[str] = []
+
+    def part(file: Attachment) -> Json:
+        if file.kind != "text":
+            names.append(file.name)
+        return attachments.part(file, paths[file], f"{mark}{len(names)}")
+
+    last = chat.exchanges[-1].answer
+    absent = {file for each in chat.sent for file in each.files if file not in paths}
+    sent, _ = messages(chat, settings.system, part, {*last.left_out, *absent})
+    body = body | {"messages": sent[:-1] if last.text else sent} | settings.options()
+    return _curl(body, url, key, mark, names), _python(body, url, key, mark, names)
+
+
+def _curl(body: Json, url: str, key: bool, mark: str, names: list[str]) -> str:
+    # The body goes by stdin, since a picture is too long for an argument.
+    text = _literal(body, lambda value: json.dumps(value, ensure_ascii=False), "  ", "")
+    text = re.sub(rf"{mark}(\d+)", r"$file\1", re.sub(r"[\\$`]", r"\\\g<0>", text))
+    return "\n".join(
+        [
+            *(
+                f"file{n}=$(base64 < {shlex.quote(f)} | tr -d '\\n')"
+                for n, f in enumerate(names, 1)
+            ),
+            f"curl {shlex.quote(f'{url}/v1/chat/completions')} \\",
+            *['  -H "Authorization: Bearer $VLM_API_KEY" \\'] * key,
+            '  -H "Content-Type: application/json" --data-binary @- <<EOF',
+            text,
+            "EOF",
+        ]
+    )
+
+
+def _python(body: Json, url: str, key: bool, mark: str, names: list[str]) -> str:
+    def scalar(value: object) -> str:
+        if isinstance(value, str) and mark in value:
+            head, _, number = value.partition(mark)
+            return f"{head!r} + encoded({names[int(number) - 1]!r})"
+        return repr(value)
+
+    arguments = {name: value for name, value in body.items() if name in _OPENAI_OPTIONS}
+    if extra := {name: value for name, value in body.items() if name not in arguments}:
+        arguments["extra_body"] = extra
+    imports = ["import base64"] * bool(names) + ["import os"] * key + ["from openai import OpenAI"]
+    helper = 'def encoded(path):\n    with open(path, "rb") as file:\n'
+    helper += "        return base64.b64encode(file.read()).decode()\n"
+    secret = "os.environ['VLM_API_KEY']" if key else "'unused'"
+    return "\n".join(
+        [
+            *imports,
+            "",
+            *[helper] * bool(names),
+            f"client = OpenAI(base_url={f'{url}/v1'!r}, api_key={secret})",
+            "reply = client.chat.completions.create(",
+            *(f"    {k}={_literal(v, scalar, '    ', '    ')}," for k, v in arguments.items()),
+            ")",
+            "print(reply.choices[0].message.content)",
+        ]
+    )
+
+
+def _literal(value: object, scalar: Callable[[object], str], step: str, indent: str) -> str:
+    """As JSON and Python both write it, on one line where that is short."""
+    inner = indent + step
+    if isinstance(value, dict):
+        ends = "{}"
+        items = [f"{scalar(k)}: {_literal(v, scalar, step, inner)}" for k, v in value.items()]
+    elif isinstance(value, list):
+        ends, items = "[]", [_literal(each, scalar, step, inner) for each in value]
+    else:
+        return scalar(value)
+    if len(line := ", ".join(items)) < 100 - len(indent) and "\n" not in line:
+        return ends[0] + line + ends[1]
+    return f"{ends[0]}\n{inner}" + f",\n{inner}".join(items) + f"\n{indent}{ends[1]}"

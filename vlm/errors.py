@@ -13,6 +13,13 @@ class InvalidInput(VLMError, ValueError):
         self.param = param
 
 
+class TooLong(InvalidInput):
+    """The prompt does not fit the context."""
+
+    def __init__(self, message: str, param: str | None = "messages") -> None:
+        super().__init__(message, param)
+
+
 class LoadError(VLMError):
     """The model cannot start: a bad setting or checkpoint, or too little memory."""
 

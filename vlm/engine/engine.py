@@ -1,35 +1,42 @@
 """One loaded model, for any number of callers on any event loops."""
 
 import asyncio
+import dataclasses
 import itertools
 import logging
 import time
 import weakref
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from threading import Lock
 
+import numpy as np
 from msgspec.structs import replace
 from PIL import Image
 
 from vlm.config import EngineConfig
 from vlm.engine import hub
-from vlm.engine.answer import Answer
 from vlm.engine.frontend import Frontend
 from vlm.engine.intake import Intake, Job
-from vlm.engine.link import Link
-from vlm.engine.reply import Delta, Reply
+from vlm.engine.link import Link, Mailbox
+from vlm.engine.options import EmbedOptions
+from vlm.engine.replies import Replies
+from vlm.engine.reply import Delta, Embeddings, Reply
+from vlm.engine.stats import Stats
 from vlm.errors import EngineError, InvalidInput, LoadError
 from vlm.inputs import Request
 from vlm.models.registry import default_model
 from vlm.processors.media.policy import MediaPolicy
 from vlm.processors.messages import user_message
 from vlm.processors.tokenizer import Tokenizer, unprintable
+from vlm.validate import validate
 from vlm.wire import Device, Load, Open, Ready
 
 log = logging.getLogger("vlm")
+
+_EMBEDDING_AT_ONCE = 64
 
 
 @dataclass(frozen=True)
@@ -49,6 +56,7 @@ class Engine:
         self._loaded: Loaded | None = None
         self._closed = False
         self._ids = itertools.count()
+        self.stats = Stats()
 
     @property
     def problem(self) -> str | None:
@@ -64,17 +72,33 @@ class Engine:
         return self._loaded
 
     def start(self) -> None:
-        """Blocks until the model is ready. Further calls, from any thread, only wait for that."""
+        """Blocks until the model is ready, in a new worker if the last one has died.
+
+        Calls from other threads meanwhile only wait for that.
+        """
         with self._starting:
-            if self._loaded or self._closed:
+            old = self._loaded
+            if self._closed or (old and not old.link.failure):
                 return
             self._link = link = Link()
             weakref.finalize(self, link.close)
             try:
+                if self._closed:  # since the check above, so `close` may have missed this link
+                    raise LoadError("the model has been closed")
                 self._loaded = self._load(link)
             except BaseException:
                 link.close()
                 raise
+            if old:
+                self.stats.restarts += 1
+                old.link.close()
+                old.intake.close()
+
+    def wait_for_failure(self) -> str | None:
+        """Blocks while the started worker lives. Returns what ended it, unless `close` did."""
+        if self._loaded:
+            self._loaded.link.ended.wait()
+        return None if self._closed else self.problem
 
     def close(self) -> None:
         """Open requests fail, and so does a `start` under way."""
@@ -89,21 +113,47 @@ class Engine:
         loaded = self.loaded
         return await loaded.intake.prepare(messages, options, loaded.link.holds)
 
-    async def generate(self, job: Job) -> AsyncGenerator[Delta, None]:
+    def generate(self, job: Job) -> AsyncGenerator[Delta, None]:
         """Closing or cancelling it aborts the request."""
-        loaded = self.loaded
-        request = Request(next(self._ids), job.prompt, job.sampling)
-        mailbox, answer = loaded.link.submit(request, job.sources), Answer(job, loaded.tokenizer)
-        try:
-            while not (delta := answer.extend(await mailbox.take())).reply:
-                yield delta
-        finally:
-            loaded.link.abort(request.id)
-        yield delta
+        return self._replies(job).generate(job)
 
     async def complete(self, job: Job) -> Reply:
-        replies = [delta.reply async for delta in self.generate(job) if delta.reply]
-        return replies[0]
+        replies = {delta.index: delta.reply async for delta in self.generate(job) if delta.reply}
+        others = [replies[index] for index in range(1, job.replies)]
+        return dataclasses.replace(replies[0], alternatives=others)
+
+    async def embed(self, inputs: Sequence[object], options: object) -> Embeddings:
+        """A text is taken as a user's message, so that it can be compared with one."""
+        given = validate(options, EmbedOptions)
+        if not isinstance(inputs, list | tuple) or not inputs or isinstance(inputs[0], Mapping):
+            raise InvalidInput("give a list of inputs, each a text or a list of messages", "input")
+        rows: dict[int, tuple[np.ndarray, int]] = {}
+        remaining = iter(enumerate(inputs))
+
+        async def work() -> None:
+            for i, each in remaining:
+                messages = [{"role": "user", "content": each}] if isinstance(each, str) else each
+                try:
+                    job = await self.prepare(messages, given)
+                except InvalidInput as error:
+                    raise type(error)(f"input {i}: {error}", error.param) from None
+                rows[i] = await self._replies(job).embed(job), len(job.prompt)
+
+        # A few at a time, which bounds the media that is held decoded.
+        workers = [asyncio.create_task(work()) for _ in inputs[:_EMBEDDING_AT_ONCE]]
+        try:
+            await asyncio.gather(*workers)
+        finally:
+            for worker in workers:
+                worker.cancel()
+        vectors = np.stack([rows[i][0] for i in range(len(rows))])
+        return Embeddings(vectors, sum(tokens for _, tokens in rows.values()))
+
+    def _replies(self, job: Job) -> Replies:
+        loaded = self.loaded
+        if job.limits != loaded.limits:
+            raise EngineError("the worker was restarted with other limits; send the request again")
+        return Replies(loaded.link, loaded.tokenizer, self.stats, self._ids)
 
     def _load(self, link: Link) -> Loaded:
         """The front's share is done while the worker imports torch and reads the weights."""
@@ -140,7 +190,8 @@ async def _warm_up(intake: Intake, link: Link, request_id: int) -> None:
     for media in ([Image.new("RGB", (300, 300))], []):  # a model may have no room for a picture
         with suppress(InvalidInput):
             job = await intake.prepare([user_message("Hello", media)], options, link.holds)
-            mailbox = link.submit(Request(request_id, job.prompt, job.sampling), job.sources)
+            mailbox = Mailbox()
+            link.submit(Request(request_id, job.prompt, job.sampling), job.sources, mailbox)
             while not (last := (await mailbox.take())[-1]).finish_reason:
                 if last.error:
                     raise LoadError(f"the model loaded, but cannot run: {last.error}")

@@ -1,7 +1,9 @@
 """The front's half of a model: all that turns messages into prompts."""
 
 from vlm.checkpoint import Checkpoint
+from vlm.engine.dialect import Dialect
 from vlm.engine.intake import Intake
+from vlm.engine.marks import ANSWER, THINKING
 from vlm.engine.media import MediaOpener
 from vlm.engine.options import SamplingDefaults
 from vlm.engine.transcriber import Transcriber
@@ -26,6 +28,13 @@ class Frontend:
         controls = self.tokenizer.controls
         ends = {controls[name] for name in self.family.end_tokens if name in controls}
         self.eos_ids = checkpoint.eos_ids | ends
+        thinks = next((mark for mark in THINKING if mark in self.template.source), None)
+        self.dialect = Dialect(
+            self.template.variables,
+            self.family.thinks or thinks,
+            ANSWER in controls,
+            self.family.coordinates,
+        )
 
     def intake(
         self, limits: Ready, policy: MediaPolicy, gpu: bool, transcriber: str = "none"
@@ -40,4 +49,4 @@ class Frontend:
             Transcriber(transcriber),
             lambda text: len(self.tokenizer.encode(text)),
         )
-        return Intake(self.template, self.processor, opener, defaults, limits.max_model_len)
+        return Intake(self.template, self.processor, opener, defaults, self.dialect, limits)

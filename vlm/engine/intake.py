@@ -1,23 +1,37 @@
 """Turns messages into a job that cannot be refused. All validation ends here."""
 
+import json
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
 from msgspec.structs import replace
 
+from vlm.engine.dialect import Dialect
+from vlm.engine.grammar import answer_rule, check_grammar, write_grammar
+from vlm.engine.marks import Marks
 from vlm.engine.media import MediaOpener, Views
-from vlm.engine.options import ChatOptions, SamplingDefaults, stop_strings
-from vlm.errors import InvalidInput
-from vlm.inputs import Prompt, Sampling, SeenMedia
-from vlm.processors.base import LazyItem, Processor, Room
+from vlm.engine.options import (
+    ChatOptions,
+    Repetition,
+    SamplingDefaults,
+    repetition_rule,
+    stop_strings,
+)
+from vlm.engine.tools import Toolbox, toolbox
+from vlm.errors import InvalidInput, TooLong
+from vlm.inputs import Coordinates, Prompt, Sampling, SeenMedia
+from vlm.processors.base import LazyItem, Processor, Room, digest_of
 from vlm.processors.messages import Conversation, read_messages
 from vlm.processors.options import request_media_options
 from vlm.processors.prompt import build_prompt, lay_out
 from vlm.processors.template import Template
 from vlm.validate import validate
+from vlm.wire import Ready
 
 _REPLY_TOKENS = 512  # what a video leaves free where the request sets no max_tokens
+_SLICE = 32_768  # characters that are counted at a time, in a text that may be far too long
 
 
 @dataclass(frozen=True)
@@ -25,58 +39,154 @@ class Job:
     prompt: Prompt  # its items have data, unless the worker was thought to hold it
     sources: list[LazyItem]  # one for each item
     sampling: Sampling
+    replies: int
     stops: list[str]
     trim: bool  # the prompt ends just before a space, which the reply should not start with
+    marks: Marks
+    repetition: Repetition | None
+    coordinates: Coordinates | None  # set where regions are wanted
     media: list[SeenMedia]
+    limits: Ready  # those that it was checked against
+    began: float
 
 
+@dataclass(frozen=True)
+class Draft:
+    """A request whose prompt is built, and of whose media only the headers have been read."""
+
+    options: ChatOptions
+    conversation: Conversation
+    tools: Toolbox | None
+    views: Views
+    prompt: Prompt
+    sources: list[LazyItem]
+    ending: str  # the prompt's text, from its last media on
+
+    @property
+    def media(self) -> list[SeenMedia]:
+        return [view.seen for views in self.views.values() for view in views]
+
+
+@dataclass(frozen=True)
 class Intake:
-    def __init__(
-        self,
-        template: Template,
-        processor: Processor,
-        opener: MediaOpener,
-        defaults: SamplingDefaults,
-        max_model_len: int,
-    ) -> None:
-        self._template, self._processor, self.opener = template, processor, opener
-        self._defaults, self._max_model_len = defaults, max_model_len
+    template: Template
+    processor: Processor
+    opener: MediaOpener
+    defaults: SamplingDefaults
+    dialect: Dialect
+    limits: Ready
 
-    async def prepare(self, messages: object, given: object, held: Callable[[bytes], bool]) -> Job:
-        """Pixels are decoded last, once the prompt is known to fit, and not if they are `held`."""
-        options = validate(given, ChatOptions)
-        conversation = Conversation(read_messages(messages))
+    async def draft(self, messages: object, given: object, bounded: bool = True) -> Draft:
+        """Unless `bounded`, the prompt may be too long for the context, though not by far."""
+        options, context = validate(given, ChatOptions), self.limits.max_model_len
+        if isinstance(messages, list) and len(messages) > context:
+            raise TooLong(
+                f"there are {len(messages)} messages, but the context holds {context} tokens"
+            )
+        tools = toolbox(options)
+        conversation = self.dialect.conversation(read_messages(messages), options, tools)
         reply = options.get("max_tokens") or options.get("max_completion_tokens") or _REPLY_TOKENS
         spare = partial(self._spare, conversation, reply)
         views = await self.opener.show(conversation.media, request_media_options(options), spare)
-        prompt, sources, trim = await self.opener.aside(partial(self._prompt, conversation, views))
-        sampling = self._defaults.resolve(options, self._max_model_len - len(prompt))
+        built = await self.opener.aside(partial(self._prompt, conversation, views, bounded))
+        return Draft(options, conversation, tools, views, *built)
 
-        filled = await self.opener.load(views, held)
+    async def prepare(self, messages: object, given: object, held: Callable[[bytes], bool]) -> Job:
+        """Pixels are decoded last, once the request is known to be good, and not if `held`."""
+        began, draft = time.monotonic(), await self.draft(messages, given)
+        options, prompt, media = draft.options, draft.prompt, draft.media
+        sampling = self.defaults.resolve(options, self.limits.max_model_len - len(prompt))
+        if options.get("grounding") and not any(each.size for each in media):
+            raise InvalidInput("grounding needs a picture or a video in messages", "grounding")
+        trim = draft.ending.endswith(":") and not draft.conversation.continues
+        marks, grammar = await self._form(draft, trim)
+        stops, repetition = stop_strings(options), repetition_rule(options)
+
+        salt = (options.get("cache_salt") or "").encode(errors="surrogatepass")
+        filled = await self.opener.load(draft.views, lambda digest: held(_salted(digest, salt)))
         prompt = replace(prompt, items=tuple(filled.get(i.digest, i) for i in prompt.items))
-        media = [view.seen for part in views for view in views[part]]
-        return Job(prompt, sources, sampling, stop_strings(options), trim, media)
+        return Job(
+            prompt=_set_apart(prompt, salt) if salt else prompt,
+            sources=draft.sources,
+            sampling=replace(sampling, grammar=grammar),
+            replies=options.get("n") or 1,
+            stops=stops,
+            trim=trim,
+            marks=marks,
+            repetition=repetition,
+            coordinates=self.dialect.coordinates if options.get("grounding") else None,
+            media=media,
+            limits=self.limits,
+            began=began,
+        )
 
     def close(self) -> None:
         self.opener.close()
 
+    async def _form(self, draft: Draft, trim: bool) -> tuple[Marks, str | None]:
+        options, tools, answer = draft.options, draft.tools, answer_rule(draft.options)
+        forced = bool(answer or (tools and tools.required))
+        marks = self.dialect.marks(draft.conversation, draft.ending, tools, free=not forced)
+        if not (forced or (tools and tools.enforced)):
+            return marks, None
+        param = "structured_outputs" if "structured_outputs" in options else "response_format"
+        param = param if answer else "tools"
+        if options.get("ignore_eos"):
+            raise InvalidInput(f"ignore_eos cannot go with {param}, whose form ends", "ignore_eos")
+        grammar = write_grammar(answer, marks, trim)
+        await check_grammar(grammar, param)
+        return marks, grammar
+
     def _spare(self, conversation: Conversation, reply: int, views: Views) -> Room:
         """What all else leaves for the videos. They yield at most half of it to the reply."""
-        left = self._max_model_len - len(self._prompt(conversation, views)[0])
+        left = self.limits.max_model_len - len(self._prompt(conversation, views)[0])
         return Room(max(left // 2, left - reply - 16 * len(views)), left)
 
     def _prompt(
-        self, conversation: Conversation, views: Views
-    ) -> tuple[Prompt, list[LazyItem], bool]:
-        layout = lay_out(conversation, views, self._template, self._processor)
-        prompt, sources = build_prompt(layout, self._template)
-        if len(prompt) >= self._max_model_len:
+        self, conversation: Conversation, views: Views, bounded: bool = True
+    ) -> tuple[Prompt, list[LazyItem], str]:
+        context = self.limits.max_model_len
+        self._refuse_floods(conversation)
+        layout = lay_out(conversation, views, self.template, self.processor)
+        prompt, sources = build_prompt(layout, self.template)
+        if not len(prompt):
+            raise InvalidInput("the messages make an empty prompt", "messages")
+        if bounded and len(prompt) >= context:
             media = sum(item.tokens for item in prompt.items)
             share = f" ({media} for media; max_pixels or detail can lower that)" if media else ""
-            raise InvalidInput(
+            raise TooLong(
                 f"the prompt has {len(prompt)} tokens{share}, but the context holds "
-                f"{self._max_model_len}, the reply included",
-                "messages",
+                f"{context}, the reply included"
             )
-        self.opener.check_fits(views)
-        return prompt, sources, str(layout[-1]).endswith(":") and not conversation.continues
+        if bounded:
+            self.opener.check_fits(views)
+        return prompt, sources, str(layout[-1])
+
+    def _refuse_floods(self, conversation: Conversation) -> None:
+        """Stops counting once the text is far too long. Short of that, its length is told."""
+        messages, context = conversation.messages, self.limits.max_model_len
+        texts = [part for each in messages for part in each.parts if isinstance(part, str)]
+        rest = filter(None, [conversation.variables, *(each.fields for each in messages)])
+        try:
+            texts += [json.dumps(each, ensure_ascii=False) for each in rest]
+        except (TypeError, ValueError, RecursionError) as error:
+            raise InvalidInput(f"tools and their calls must be JSON: {error}") from None
+        most, count = 2 * context + _SLICE, 0
+        if sum(map(len, texts)) <= 3 * most:  # a token of ordinary text has more characters
+            return
+        for piece in (text[i : i + _SLICE] for text in texts for i in range(0, len(text), _SLICE)):
+            count += sum(1 for _ in self.template.token_ids(self.template.protect(piece)))
+            if count > most:
+                raise TooLong(f"the prompt has over {most} tokens, but the context holds {context}")
+
+
+def _salted(digest: bytes, salt: bytes) -> bytes:
+    return digest_of(digest, salt) if salt else digest
+
+
+def _set_apart(prompt: Prompt, salt: bytes) -> Prompt:
+    """It then shares pages, features and decoded media only with prompts of the same salt."""
+    keys = prompt.keys.copy()
+    keys[0] = -1 - (int.from_bytes(digest_of(salt, int(keys[0]))[:8]) >> 1)
+    items = tuple(replace(item, digest=_salted(item.digest, salt)) for item in prompt.items)
+    return replace(prompt, keys=keys, items=items)

@@ -7,20 +7,21 @@ import os
 import socket
 import subprocess
 import sys
+import time
 from collections import OrderedDict
 from collections.abc import Sequence
 from pathlib import Path
 from queue import SimpleQueue
-from threading import Lock, Thread
+from threading import Event, Lock, Thread
 from typing import TypeVar
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from vlm.errors import EngineError, LoadError
+from vlm.errors import EngineError, InvalidInput, LoadError
 from vlm.inputs import Request
 from vlm.processors.base import LazyItem
-from vlm.step import Progress
+from vlm.step import Gauges, Progress
 from vlm.wire import Abort, Channel, Failed, Stepped, Submit, ToFront
 
 _HELD_BYTES = 512 << 20  # of decoded media that the worker keeps for repeated requests
@@ -78,7 +79,15 @@ class Link:
         self._open: dict[int, Mailbox] = {}
         self._held: OrderedDict[bytes, int] = OrderedDict()  # only the writer changes it
         self._held_bytes = 0
+        self._heard_at = 0.0
         self.failure: str | None = None
+        self.ended = Event()  # set once open requests have been told of the failure
+        self.gauges = Gauges()
+
+    @property
+    def silence(self) -> float:
+        """The seconds for which the worker has had work, and said nothing."""
+        return time.monotonic() - self._heard_at if self._open else 0.0
 
     def tell(self, message: Struct) -> None:
         """For start-up, before `serve`. If the worker is gone, `expect` says why."""
@@ -103,14 +112,14 @@ class Link:
         """A hint. Should it be stale by the time of sending, the item is decoded then."""
         return digest in self._held
 
-    def submit(self, request: Request, sources: Sequence[LazyItem]) -> Mailbox:
-        mailbox = Mailbox()
+    def submit(self, request: Request, sources: Sequence[LazyItem], mailbox: Mailbox) -> None:
         with self._lock:
             if self.failure:
                 raise EngineError(self.failure)
+            if not self._open:
+                self._heard_at = time.monotonic()
             self._open[request.id] = mailbox
         self._outbox.put((request, sources))
-        return mailbox
 
     def abort(self, request_id: int) -> None:
         """Does nothing where the request has finished."""
@@ -130,6 +139,7 @@ class Link:
                     self._channel.send(message)
                 elif submit := self._with_data(*message):
                     self._channel.send(submit)
+                message = submit = None  # or their pixels would stay until the next one comes
 
     def _with_data(self, request: Request, sources: Sequence[LazyItem]) -> Submit | None:
         """Gives data to exactly the items that the worker lacks."""
@@ -142,7 +152,8 @@ class Link:
                 try:
                     data = source.load() if item.data is None else item.data
                 except Exception as error:
-                    self._deliver([Progress(request.id, [], error=str(error))])
+                    fault = isinstance(error, InvalidInput)
+                    self._deliver([Progress(request.id, [], error=str(error), callers_fault=fault)])
                     return None
                 fresh[item.digest] = data.nbytes
             items.append(replace(item, data=data))
@@ -158,6 +169,7 @@ class Link:
     def _read(self) -> None:
         try:
             while isinstance(message := self._channel.receive(), Stepped):
+                self.gauges, self._heard_at = message.gauges, time.monotonic()
                 self._deliver(message.progress)
         except EOFError:
             pass
@@ -167,6 +179,8 @@ class Link:
                 self.failure = failure
             self._outbox.put(None)
             self._deliver([Progress(i, [], error=failure) for i in list(self._open)])
+            self.gauges = Gauges()
+            self.ended.set()
 
     def _deliver(self, progress: list[Progress]) -> None:
         """Wakes each event loop once, however many of its requests moved."""

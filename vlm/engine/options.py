@@ -1,7 +1,7 @@
 """A request's options, under OpenAI's names, and the checkpoint's defaults for them."""
 
 import secrets
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal, NotRequired, TypedDict
 
 from msgspec import Meta
 
@@ -13,11 +13,67 @@ from vlm.processors.options import MediaOptions
 Count = Annotated[int, Meta(ge=1, le=2**31)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Stop = Annotated[str, Meta(min_length=1, max_length=1000)]
+Name = Annotated[str, Meta(pattern=r"^[a-zA-Z0-9_.-]+$(?!\n)", max_length=128)]
+Salt = Annotated[str, Meta(min_length=1, max_length=1024)]
+Schema = dict[str, Any]
 
+LONGEST_LOOP = 200  # tokens, unless the request says otherwise
 _GREEDY_BELOW = 1e-5  # Qwen2.5-VL's default temperature of 1e-6 means greedy
 
 
-class ChatOptions(MediaOptions, total=False):
+class JsonSchema(TypedDict, total=False):
+    name: str | None
+    description: str | None
+    schema: Schema | None
+    strict: bool | None  # a schema is always enforced
+
+
+class ResponseFormat(TypedDict):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NotRequired[JsonSchema | None]
+
+
+class StructuredOutputs(TypedDict, total=False):
+    json: Schema | None
+    regex: Annotated[str, Meta(min_length=1, max_length=100_000)] | None
+    choice: Annotated[list[Stop], Meta(min_length=1, max_length=10_000)] | None
+
+
+class Function(TypedDict):
+    name: Name
+    description: NotRequired[str | None]
+    parameters: NotRequired[Schema | None]
+    strict: NotRequired[bool | None]
+
+
+class Tool(TypedDict):
+    type: Literal["function"]
+    function: Function
+
+
+class TemplateOptions(TypedDict, total=False):
+    """All that a caller may set in a chat template."""
+
+    enable_thinking: bool | None
+    add_vision_id: bool | None
+
+
+class Repetition(TypedDict, total=False):
+    """Sizes are in tokens."""
+
+    min_pattern_size: Annotated[int, Meta(ge=0, le=4096)] | None
+    max_pattern_size: Annotated[int, Meta(ge=1, le=4096)] | None
+    min_count: Annotated[int, Meta(ge=2, le=2**20)] | None
+
+
+class EmbedOptions(MediaOptions, total=False):
+    cache_salt: Salt | None
+    mm_processor_kwargs: dict[str, Any] | None
+    media_io_kwargs: dict[str, Any] | None
+
+
+class ChatOptions(EmbedOptions, total=False):
+    n: Annotated[int, Meta(ge=1, le=128)] | None
     max_tokens: Count | None
     max_completion_tokens: Count | None
     temperature: Annotated[float, Meta(ge=0, le=100)] | None
@@ -33,8 +89,29 @@ class ChatOptions(MediaOptions, total=False):
     ignore_eos: bool | None
     logprobs: bool | None
     top_logprobs: Annotated[int, Meta(ge=0, le=20)] | None
-    mm_processor_kwargs: dict[str, Any] | None
-    media_io_kwargs: dict[str, Any] | None
+    response_format: ResponseFormat | None
+    structured_outputs: StructuredOutputs | None
+    tools: Annotated[list[Tool], Meta(max_length=512)] | None
+    tool_choice: Literal["none", "auto", "required"] | Tool | None
+    parallel_tool_calls: bool | None
+    continue_final_message: bool | None
+    add_generation_prompt: bool | None
+    chat_template_kwargs: TemplateOptions | None
+    reasoning_effort: str | None
+    grounding: bool | None
+    repetition_detection: bool | Repetition | None
+
+
+def repetition_rule(options: ChatOptions) -> Repetition | None:
+    given = options.get("repetition_detection")
+    if given is None or given is False:
+        return None
+    rule = Repetition() if given is True else given
+    least, most = rule.get("min_pattern_size") or 1, rule.get("max_pattern_size") or LONGEST_LOOP
+    if least > most:
+        problem = f"repetition_detection: min_pattern_size is over max_pattern_size, {most}"
+        raise InvalidInput(problem, "repetition_detection")
+    return rule
 
 
 def stop_strings(options: ChatOptions) -> list[str]:

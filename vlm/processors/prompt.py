@@ -41,9 +41,10 @@ def lay_out(
                         kind = cast(Modality, view.seen.kind)
                         placeholder = processor.placeholders[kind]
                         shown.append((placeholder, view))
-                        yield (
-                            _text(placeholder) if kind in processor.untemplated else {"type": kind}
-                        )
+                        if kind in processor.untemplated:
+                            yield _text(placeholder)
+                        else:
+                            yield _media(template, message.role, kind, placeholder)
                     if view.words:
                         yield _text(template.protect(view.words))
 
@@ -120,6 +121,24 @@ def _joined(layout: Layout) -> Iterator[str | Run]:
 
 def _text(text: str) -> dict[str, str]:
     return {"type": "text", "text": text}
+
+
+@lru_cache(maxsize=64)
+def _media(template: Template, role: str, kind: str, placeholder: str) -> dict[str, str]:
+    """Where a template drops the media of a role, it gets as text what it writes for a user's."""
+
+    def written(*roles: str) -> str:
+        turns: list[dict[str, Any]] = [{"role": each, "content": [_text("a")]} for each in roles]
+        turns[-1]["content"] = [_text(_CUT), {"type": kind}, _text(_CUT)]
+        try:
+            return "".join(template.render(turns, {}).split(_CUT)[1:2])
+        except InvalidInput:
+            return ""
+
+    before = {"assistant": ["user"], "tool": ["user", "assistant"]}.get(role, [])
+    if role == "user" or placeholder in written(*before, role):
+        return {"type": kind}
+    return _text(written("user"))
 
 
 def _protected(value: Any, template: Template, depth: int = 0) -> Any:

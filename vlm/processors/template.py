@@ -12,6 +12,7 @@ from datetime import datetime
 from typing import Any, NoReturn
 
 import jinja2
+import jinja2.meta
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from vlm.checkpoint import Checkpoint
@@ -39,6 +40,8 @@ class Template:
             self._template = environment.from_string(source)
         except jinja2.TemplateError as error:
             raise LoadError(f"the checkpoint's chat template is broken: {error}") from None
+        self.source = source
+        self.variables = frozenset(jinja2.meta.find_undeclared_variables(environment.parse(source)))
         self.named_tokens: dict[str, str] = {
             name: token["content"] if isinstance(token, dict) else token
             for name, token in checkpoint.tokenizer_config.items()

@@ -1,130 +1,164 @@
 """POST /v1/chat/completions."""
 
-import asyncio
+import secrets
 import time
-import uuid
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from typing import Any, TypedDict
 
 import msgspec
 from fastapi import Request, Response
-from fastapi.responses import StreamingResponse
 
-from vlm import EngineError, InvalidInput, Reply
+from vlm import Delta, InvalidInput, Reply, VLMError
 from vlm.engine.engine import Engine
 from vlm.engine.intake import Job
-from vlm.engine.reply import TokenLogprob
-from vlm.validate import validate
-from vlm_api.errors import UnknownModel, describe, json_response
-
-Json = dict[str, Any]
+from vlm.engine.reply import TokenLogprob, ToolCall
+from vlm_api.errors import describe, json_response
+from vlm_api.exchange import (
+    Common,
+    EventStream,
+    Json,
+    admit,
+    exchange_of,
+    extensions,
+    note_usage,
+    read_json,
+    scored,
+)
 
 
 class StreamOptions(TypedDict, total=False):
-    include_usage: bool
+    include_usage: bool | None
+    include_obfuscation: bool | None  # false alone is allowed
 
 
-class Envelope(TypedDict, total=False):
+class ChatFields(Common, total=False):
     """The fields that are about the exchange. All others are options of `VLM.chat`."""
 
-    model: str
     messages: Any
-    stream: bool
-    stream_options: StreamOptions
-    user: str
+    stream: bool | None
+    stream_options: StreamOptions | None
 
 
 async def chat_completions(engine: Engine, request: Request) -> Response:
-    try:
-        options = msgspec.json.decode(await request.body(), type=dict[str, Any])
-    except (msgspec.DecodeError, RecursionError, UnicodeDecodeError) as error:
-        raise InvalidInput(f"the body is not a JSON object: {error}") from None
-    envelope = validate(
-        {name: options.pop(name, None) for name in Envelope.__annotations__}, Envelope
-    )
-    name = engine.loaded.name
-    if envelope.get("model", name) != name:
-        raise UnknownModel(f"this server has {name!r}, not {envelope['model'][:200]!r}", "model")
-    job = await engine.prepare(envelope.get("messages"), options)
-    head = {"id": f"chatcmpl-{uuid.uuid4().hex}", "created": int(time.time()), "model": name}
-    if envelope.get("stream"):
-        usage = envelope.get("stream_options", StreamOptions()).get("include_usage", False)
-        return StreamingResponse(_events(engine, job, head, usage), media_type="text/event-stream")
-
-    # All that can still come from the client is word that it has gone.
-    answer, gone = (
-        asyncio.create_task(engine.complete(job)),
-        asyncio.ensure_future(request.receive()),
-    )
-    try:
-        await asyncio.wait([answer, gone], return_when=asyncio.FIRST_COMPLETED)
-        return json_response(_completion(answer.result(), head)) if answer.done() else Response()
-    finally:
-        answer.cancel()
-        gone.cancel()
-
-
-def _completion(reply: Reply, head: Json) -> Json:
-    choice = {
-        "index": 0,
-        "message": {"role": "assistant", "content": reply.text, "refusal": None},
-        "logprobs": _logprobs(reply.logprobs),
-        "finish_reason": reply.finish_reason,
+    fields, options = await read_json(engine, request, ChatFields)
+    streaming = stream_options(fields.get("stream_options"))
+    head = {
+        "id": f"chatcmpl-{secrets.token_hex(16)}",
+        "object": "chat.completion.chunk" if fields.get("stream") else "chat.completion",
+        "created": int(time.time()),
+        "model": engine.loaded.name,
     }
-    rest = {"choices": [choice], "usage": _usage(reply), "media": reply.media}
-    return head | {"object": "chat.completion"} | rest
+    job = await admit(engine, request, fields.get("messages"), options)
+    if fields.get("stream"):
+        usage = bool(streaming.get("include_usage"))
+        return EventStream(_events(request, engine.generate(job), job, head, usage))
+    first = await engine.complete(job)
+    replies = [first, *first.alternatives]
+    note_usage(request, replies)
+    choices = [
+        {"index": i, "message": _message(reply), "logprobs": _logprobs(reply.logprobs)}
+        | _ending(job, reply)
+        for i, reply in enumerate(replies)
+    ]
+    rest = {"choices": choices, "usage": _usage(replies)}
+    return json_response(head | rest | extensions(job, first))
 
 
-async def _events(engine: Engine, job: Job, head: Json, usage: bool) -> AsyncGenerator[bytes, None]:
-    head = head | {"object": "chat.completion.chunk"}
-    role = {"role": "assistant"}
+def stream_options(given: StreamOptions | None) -> StreamOptions:
+    if given and given.get("include_obfuscation"):
+        raise InvalidInput("include_obfuscation is not supported", "stream_options")
+    return given or {}
+
+
+def _message(reply: Reply) -> Json:
+    content = reply.text or (None if reply.tool_calls else "")
+    message: Json = {"role": "assistant", "content": content, "refusal": None}
+    if reply.reasoning:
+        message["reasoning"] = message["reasoning_content"] = reply.reasoning
+    if reply.tool_calls:
+        message["tool_calls"] = [*map(_call, reply.tool_calls)]
+    return message
+
+
+def _ending(job: Job, reply: Reply) -> Json:
+    own_regions = {"regions": reply.regions} if job.coordinates and job.replies > 1 else {}
+    return {"finish_reason": reply.finish_reason, **own_regions}
+
+
+async def _events(
+    request: Request, deltas: AsyncGenerator[Delta, None], job: Job, head: Json, usage: bool
+) -> AsyncGenerator[bytes, None]:
+    head = head | {"usage": None} if usage else head
+    calls: dict[int, int] = {}  # by choice, once it has begun: how many it has made
+    done: dict[int, Reply] = {}
     try:
-        async with aclosing(engine.generate(job)) as deltas:
+        async with aclosing(deltas):
             async for delta in deltas:
-                reply = delta.reply
-                if not (delta.text or delta.logprobs or reply):
+                index, reply = delta.index, delta.reply
+                if not (delta.text or delta.reasoning or delta.tool_calls or delta.logprobs or reply):
                     continue
                 choice = {
-                    "index": 0,
-                    "delta": role | {"content": delta.text},
+                    "index": index,
+                    "delta": _change(delta, calls),
                     "logprobs": _logprobs(delta.logprobs),
-                    "finish_reason": reply and reply.finish_reason,
+                    "finish_reason": None,
                 }
-                chunk, role = head | {"choices": [choice]}, {}
-                if reply and usage:
+                chunk = head | {"choices": [choice]}
+                if reply:
+                    choice |= _ending(job, reply)
+                    done[index] = reply
+                if len(done) < job.replies:
                     yield _event(chunk)
-                    chunk = head | {"choices": [], "usage": _usage(reply)}
-                yield _event(chunk | {"media": reply.media} if reply else chunk)
-    except EngineError as error:
-        yield _event(describe(error)[1])
-    yield b"data: [DONE]\n\n"
+    except VLMError as error:
+        status, body = describe(error)
+        exchange_of(request).status = status
+        yield _event({"error": body}) + _DONE
+        return
+    replies, ending = [done[index] for index in range(job.replies)], b""
+    note_usage(request, replies)
+    if usage:
+        ending, chunk = _event(chunk), head | {"choices": [], "usage": _usage(replies)}
+    yield ending + _event(chunk | extensions(job, replies[0])) + _DONE
+
+
+_DONE = b"data: [DONE]\n\n"
+
+
+def _change(delta: Delta, calls: dict[int, int]) -> Json:
+    change: Json = {"content": delta.text} if delta.text else {}
+    if delta.index not in calls:
+        calls[delta.index] = 0
+        change = {"role": "assistant", "content": delta.text}
+    if delta.reasoning:
+        change["reasoning"] = change["reasoning_content"] = delta.reasoning
+    if delta.tool_calls:
+        numbered = enumerate(delta.tool_calls, calls[delta.index])
+        change["tool_calls"] = [{"index": i} | _call(call) for i, call in numbered]
+        calls[delta.index] += len(delta.tool_calls)
+    return change
 
 
 def _event(body: object) -> bytes:
     return b"data: %b\n\n" % msgspec.json.encode(body)
 
 
-def _usage(reply: Reply) -> Json:
-    usage = reply.usage
+def _call(call: ToolCall) -> Json:
+    function = {"name": call.name, "arguments": call.arguments}
+    return {"id": call.id, "type": "function", "function": function}
+
+
+def _usage(replies: Sequence[Reply]) -> Json:
+    usage, written = replies[0].usage, sum(reply.usage.completion_tokens for reply in replies)
+    thought = sum(reply.usage.reasoning_tokens for reply in replies)
     return {
         "prompt_tokens": usage.prompt_tokens,
-        "completion_tokens": usage.completion_tokens,
-        "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+        "completion_tokens": written,
+        "total_tokens": usage.prompt_tokens + written,
         "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+        "completion_tokens_details": {"reasoning_tokens": thought},
     }
 
 
 def _logprobs(scores: list[TokenLogprob] | None) -> Json | None:
-    def entry(score: TokenLogprob) -> Json:
-        # JSON has no -inf; OpenAI writes -9999 for a token that is out of the question.
-        return {
-            "token": score.token,
-            "logprob": max(score.logprob, -9999.0),
-            "bytes": [*score.bytes],
-        }
-
-    if scores is None:
-        return None
-    content = [entry(s) | {"top_logprobs": [*map(entry, s.top_logprobs)]} for s in scores]
-    return {"content": content, "refusal": None}
+    return None if scores is None else {"content": scored(scores), "refusal": None}

@@ -5,35 +5,50 @@ from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 
 from vlm import EngineError, InvalidInput
+from vlm.errors import TooLong
 
 
 class UnknownModel(InvalidInput):
     pass
 
 
+_STATUS_CODES = {401: "invalid_api_key", 413: "request_too_large", 429: "rate_limit_exceeded"}
+
+
 def describe(error: Exception) -> tuple[int, dict[str, object]]:
-    """The status and the body."""
+    """The status, and what goes under "error"."""
     status, message, param, code = 500, "an internal error; the log has the details", None, None
     if isinstance(error, UnknownModel):
         status, message, param, code = 404, str(error), error.param, "model_not_found"
     elif isinstance(error, InvalidInput):
         status, message, param = 400, str(error), error.param
+        code = "context_length_exceeded" if isinstance(error, TooLong) else None
     elif isinstance(error, EngineError):
         status, message = 503, str(error)
     elif isinstance(error, HTTPException):
-        status, message = error.status_code, error.detail
-    kind = "invalid_request_error" if status < 500 else "server_error"
-    return status, {"error": {"message": message, "type": kind, "param": param, "code": code}}
+        status, message, code = error.status_code, error.detail, _STATUS_CODES.get(error.status_code)
+    kind = "server_error" if status >= 500 else "invalid_request_error"
+    kind = "rate_limit_error" if status == 429 else kind
+    return status, {"message": message, "type": kind, "param": param, "code": code}
 
 
 def json_response(body: object, status: int = 200) -> Response:
     return Response(msgspec.json.encode(body), status, media_type="application/json")
 
 
+def error_response(error: Exception) -> Response:
+    status, body = describe(error)
+    response = json_response({"error": body}, status)
+    if isinstance(error, HTTPException) and error.headers:
+        response.headers.update(error.headers)
+    if status in (429, 503):
+        response.headers["Retry-After"] = "1"
+    return response
+
+
 def handle_errors(app: FastAPI) -> None:
     async def respond(_: Request, error: Exception) -> Response:
-        status, body = describe(error)
-        return json_response(body, status)
+        return error_response(error)
 
     for kind in (InvalidInput, EngineError, HTTPException, Exception):
         app.add_exception_handler(kind, respond)

@@ -1,0 +1,43 @@
+"""Bounds the requests that are open, by count and by the bytes that they hold."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from starlette.exceptions import HTTPException
+
+
+@dataclass
+class Queue:
+    """Only the event loop touches it."""
+
+    max_requests: int
+    max_bytes: int
+    requests: int = 0
+    bytes: int = 0
+    answered: Counter[tuple[str, int]] = field(default_factory=Counter)  # by route and status
+
+
+class Ticket:
+    """One request's place in the queue."""
+
+    def __init__(self, queue: Queue) -> None:
+        if queue.requests >= queue.max_requests:
+            raise _full(f"{queue.requests} requests are open")
+        self._queue, self._bytes = queue, 0
+        queue.requests += 1
+
+    def hold(self, size: int) -> None:
+        """A request that is alone may hold any amount, or it could never be answered."""
+        queue = self._queue
+        if queue.bytes + size > queue.max_bytes and queue.bytes > self._bytes:
+            raise _full("open requests hold all the memory that they may")
+        queue.bytes += size
+        self._bytes += size
+
+    def release(self) -> None:
+        self._queue.requests -= 1
+        self._queue.bytes -= self._bytes
+
+
+def _full(reason: str) -> HTTPException:
+    return HTTPException(429, f"the server is full: {reason}; try again shortly")

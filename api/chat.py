@@ -96,7 +96,9 @@ async def _events(
         async with aclosing(deltas):
             async for delta in deltas:
                 index, reply = delta.index, delta.reply
-                if not (delta.text or delta.reasoning or delta.tool_calls or delta.logprobs or reply):
+                if not (
+                    delta.text or delta.reasoning or delta.tool_calls or delta.logprobs or reply
+                ):
                     continue
                 choice = {
                     "index": index,

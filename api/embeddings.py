@@ -24,11 +24,15 @@ async def embeddings(engine: Engine, request: Request) -> Response:
     fields, options = await read_json(engine, request, EmbeddingFields)
     made = await engine.embed(_inputs(fields), options)
     packed = fields.get("encoding_format") == "base64"
-    rows = (pybase64.b64encode_as_string(v.tobytes()) if packed else v.tolist() for v in made.vectors)
+    rows = (
+        pybase64.b64encode_as_string(v.tobytes()) if packed else v.tolist() for v in made.vectors
+    )
     data = [{"object": "embedding", "index": i, "embedding": row} for i, row in enumerate(rows)]
     usage = {"prompt_tokens": made.prompt_tokens, "total_tokens": made.prompt_tokens}
     exchange_of(request).note = f" inputs={len(data)} prompt={made.prompt_tokens}"
-    return json_response({"object": "list", "data": data, "model": engine.loaded.name, "usage": usage})
+    return json_response(
+        {"object": "list", "data": data, "model": engine.loaded.name, "usage": usage}
+    )
 
 
 def _inputs(fields: EmbeddingFields) -> list[object]:
@@ -40,6 +44,8 @@ def _inputs(fields: EmbeddingFields) -> list[object]:
     inputs = [given] if isinstance(given, str) or isinstance(given[0], dict) else given
     for each in inputs:
         if not each or not isinstance(each, str | list) or isinstance(each[0], int):
-            problem = "each input must be a text or a list of messages: not empty, and not token ids"
+            problem = (
+                "each input must be a text or a list of messages: not empty, and not token ids"
+            )
             raise InvalidInput(problem, "input")
     return list(inputs)

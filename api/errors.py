@@ -26,7 +26,11 @@ def describe(error: Exception) -> tuple[int, dict[str, object]]:
     elif isinstance(error, EngineError):
         status, message = 503, str(error)
     elif isinstance(error, HTTPException):
-        status, message, code = error.status_code, error.detail, _STATUS_CODES.get(error.status_code)
+        status, message, code = (
+            error.status_code,
+            error.detail,
+            _STATUS_CODES.get(error.status_code),
+        )
     kind = "server_error" if status >= 500 else "invalid_request_error"
     kind = "rate_limit_error" if status == 429 else kind
     return status, {"message": message, "type": kind, "param": param, "code": code}

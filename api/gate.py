@@ -98,7 +98,9 @@ class Gate:
             if origin not in self.origins and "*" not in self.origins:
                 raise HTTPException(403, "pages of other sites need --allow-origin")
 
-    async def _read(self, exchange: Exchange, headers: dict[bytes, bytes], receive: Receive) -> bool:
+    async def _read(
+        self, exchange: Exchange, headers: dict[bytes, bytes], receive: Receive
+    ) -> bool:
         """False if the client left."""
         self._check_size(int(headers.get(b"content-length", 0)))
         ticket = exchange.ticket = Ticket(self.queue)

@@ -5,7 +5,12 @@ from dataclasses import dataclass
 from itertools import accumulate
 
 from fastapi import Response
-from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, ProcessCollector, generate_latest
+from prometheus_client import (
+    CONTENT_TYPE_LATEST,
+    CollectorRegistry,
+    ProcessCollector,
+    generate_latest,
+)
 from prometheus_client.core import (
     CounterMetricFamily,
     GaugeMetricFamily,
@@ -49,7 +54,11 @@ class _Collector(Collector):
             yield GaugeMetricFamily(f"vlm_{name}", meaning, value)
         for name, meaning, value in (
             ("prompt_tokens", "Tokens of prompts, with their media", stats.tokens["prompt"]),
-            ("cached_tokens", "Tokens of prompts found in the prefix cache", stats.tokens["cached"]),
+            (
+                "cached_tokens",
+                "Tokens of prompts found in the prefix cache",
+                stats.tokens["cached"],
+            ),
             ("completion_tokens", "Tokens generated", stats.tokens["completion"]),
             ("media_cache_hits", "Items that needed no decoding", stats.items["hit"]),
             ("media_cache_misses", "Items that were decoded", stats.items["miss"]),

@@ -119,19 +119,24 @@ def document() -> Json:
         return {"application/json": {"schema": shape} | ({"example": example} if example else {})}
 
     anything, text = as_json({"type": "object"}), {"text/plain": {"schema": {"type": "string"}}}
-    reply = as_json(schema(Extended)) | {"text/event-stream": {}}
+    reply: Json = as_json(schema(Extended)) | {"text/event-stream": {}}
     form = body("file", TranscriptionFields)
     form["properties"]["file"] = {"type": "string", "format": "binary"}
     posts = {
         "/v1/chat/completions": operation(
             "Answer a conversation",
             reply,
-            as_json(body("messages", ChatFields, ChatOptions), {"messages": _HELLO, "max_tokens": 32}),
+            as_json(
+                body("messages", ChatFields, ChatOptions), {"messages": _HELLO, "max_tokens": 32}
+            ),
         ),
         "/v1/responses": operation(
             "Answer in the shape of the Responses API",
             reply,
-            as_json(body("input", ResponseFields, ChatOptions), {"input": "Hello", "max_output_tokens": 32}),
+            as_json(
+                body("input", ResponseFields, ChatOptions),
+                {"input": "Hello", "max_output_tokens": 32},
+            ),
         ),
         "/v1/embeddings": operation(
             "Embed texts, or messages with media",

@@ -62,10 +62,12 @@ async def _stream(
 ) -> AsyncGenerator[bytes, None]:
     numbers = count()
 
+    def encode(name: str, fields: Json) -> bytes:
+        body = msgspec.json.encode({"type": name, "sequence_number": next(numbers)} | fields)
+        return b"event: %b\ndata: %b\n\n" % (name.encode(), body)
+
     def encoded(events: Events) -> bytes:
-        bodies = ({"type": f"response.{k}", "sequence_number": next(numbers)} | v for k, v in events)
-        form = b"event: %b\ndata: %b\n\n"
-        return b"".join(form % (each["type"].encode(), msgspec.json.encode(each)) for each in bodies)
+        return b"".join(encode(f"response.{name}", fields) for name, fields in events)
 
     whole = {"response": builder.response}
     yield encoded(iter([("created", whole), ("in_progress", whole)]))
@@ -79,7 +81,10 @@ async def _stream(
     except VLMError as error:
         exchange_of(request).status, body = describe(error)
         code = "invalid_prompt" if isinstance(error, InvalidInput) else "server_error"
-        builder.response |= {"status": "failed", "error": {"code": code, "message": body["message"]}}
+        builder.response |= {
+            "status": "failed",
+            "error": {"code": code, "message": body["message"]},
+        }
         yield encoded(iter([("failed", whole)]))
 
 
@@ -120,7 +125,9 @@ class _Builder:
             part: Json = {"type": kind, "text": ""}
             if kind == "output_text":
                 part |= {"annotations": [], "logprobs": []}
-                yield from self._open("msg", {"type": "message", "role": "assistant", "content": []})
+                yield from self._open(
+                    "msg", {"type": "message", "role": "assistant", "content": []}
+                )
             else:
                 yield from self._open("rs", {"type": "reasoning", "summary": [], "content": []})
             self._kind, self._texts = kind, []
@@ -148,7 +155,10 @@ class _Builder:
         if self._kind:
             part, place = self._item["content"][0], self._place | {"content_index": 0}
             part["text"] = "".join(self._texts)
-            yield f"{self._kind}.done", place | {k: part[k] for k in ("text", "logprobs") if k in part}
+            yield (
+                f"{self._kind}.done",
+                place | {k: part[k] for k in ("text", "logprobs") if k in part},
+            )
             yield "content_part.done", place | {"part": part}
             yield self._close_item(status)
             self._kind = None

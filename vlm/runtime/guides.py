@@ -18,7 +18,9 @@ class GrammarGuide:
         return self._matcher.compute_bitmask()
 
     def advance(self, tokens: list[int]) -> str | None:
-        return None if self._matcher.consume_tokens(tokens) else _problem(self._matcher)
+        if not self._matcher.is_stopped():  # else it allowed only an end, which it does not take
+            self._matcher.consume_tokens(tokens)
+        return _problem(self._matcher) if self._matcher.is_error() else None
 
 
 class Guides:

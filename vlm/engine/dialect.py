@@ -16,6 +16,8 @@ class Dialect:
     variables: frozenset[str]  # those that the template reads
     thinks: str | None  # the mark with which it may start to think unprompted
     wraps_answers: bool
+    calls_tools: bool  # it was trained to
+    adds_space: bool  # its tokenizer puts one before a reply
     coordinates: Coordinates
 
     @property

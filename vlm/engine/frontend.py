@@ -6,6 +6,7 @@ from vlm.engine.intake import Intake
 from vlm.engine.marks import ANSWER, THINKING
 from vlm.engine.media import MediaOpener
 from vlm.engine.options import SamplingDefaults
+from vlm.engine.tools import CALL
 from vlm.engine.transcriber import Transcriber
 from vlm.errors import LoadError
 from vlm.models.registry import family_of
@@ -24,7 +25,7 @@ class Frontend:
         except KeyError as error:
             raise LoadError(f"the config files in {checkpoint.folder} lack {error}") from None
         self.tokenizer = self.family.tokenizer(checkpoint)
-        self.template = Template(checkpoint, self.tokenizer)
+        self.template = Template(checkpoint, self.tokenizer, self.family.template(checkpoint))
         controls = self.tokenizer.controls
         ends = {controls[name] for name in self.family.end_tokens if name in controls}
         self.eos_ids = checkpoint.eos_ids | ends
@@ -33,6 +34,8 @@ class Frontend:
             self.template.variables,
             self.family.thinks or thinks,
             ANSWER in controls,
+            CALL in controls or "tools" in self.template.variables,
+            self.tokenizer.adds_space,
             self.family.coordinates,
         )
 

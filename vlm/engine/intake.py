@@ -83,7 +83,7 @@ class Intake:
             raise TooLong(
                 f"there are {len(messages)} messages, but the context holds {context} tokens"
             )
-        tools = toolbox(options)
+        tools = toolbox(options, self.dialect.calls_tools)
         conversation = self.dialect.conversation(read_messages(messages), options, tools)
         reply = options.get("max_tokens") or options.get("max_completion_tokens") or _REPLY_TOKENS
         spare = partial(self._spare, conversation, reply)
@@ -98,7 +98,8 @@ class Intake:
         sampling = self.defaults.resolve(options, self.limits.max_model_len - len(prompt))
         if options.get("grounding") and not any(each.size for each in media):
             raise InvalidInput("grounding needs a picture or a video in messages", "grounding")
-        trim = draft.ending.endswith(":") and not draft.conversation.continues
+        spaced = draft.ending.endswith(":") or self.dialect.adds_space
+        trim = spaced and not draft.conversation.continues
         marks, grammar = await self._form(draft, trim)
         stops, repetition = stop_strings(options), repetition_rule(options)
 
@@ -175,7 +176,7 @@ class Intake:
         if sum(map(len, texts)) <= 3 * most:  # a token of ordinary text has more characters
             return
         for piece in (text[i : i + _SLICE] for text in texts for i in range(0, len(text), _SLICE)):
-            count += sum(1 for _ in self.template.token_ids(self.template.protect(piece)))
+            count += len(self.template.token_ids(self.template.protect(piece)))
             if count > most:
                 raise TooLong(f"the prompt has over {most} tokens, but the context holds {context}")
 

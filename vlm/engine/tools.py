@@ -36,8 +36,8 @@ class Toolbox:
         return self.required or any(each.get("strict") for each in self.functions.values())
 
 
-def toolbox(options: ChatOptions) -> Toolbox | None:
-    """None where no call is to be made."""
+def toolbox(options: ChatOptions, trained: bool) -> Toolbox | None:
+    """None where no call is to be made. A model not `trained` on calls would repeat its first."""
     tools, choice = options.get("tools") or [], options.get("tool_choice") or "auto"
     functions = {tool["function"]["name"]: tool["function"] for tool in tools}
     if len(functions) < len(tools):
@@ -50,7 +50,9 @@ def toolbox(options: ChatOptions) -> Toolbox | None:
         raise InvalidInput("tool_choice is required, but there are no tools", "tool_choice")
     if choice == "none" or not functions:
         return None
-    return Toolbox(functions, choice == "required", options.get("parallel_tool_calls") is not False)
+    return Toolbox(
+        functions, choice == "required", bool(options.get("parallel_tool_calls", trained))
+    )
 
 
 def spelled_out(messages: list[Message], tools: list[Any]) -> list[Message]:

@@ -7,7 +7,7 @@ just before the text is tokenized.
 
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from datetime import datetime
 from typing import Any, NoReturn
 
@@ -24,7 +24,9 @@ _MARKED = re.compile(f"{_MARK}({_MARK}?)")
 
 
 class Template:
-    def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, tokenizer: Tokenizer, source: str | None = None
+    ) -> None:
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
@@ -33,7 +35,9 @@ class Template:
         environment.globals["strftime_now"] = lambda form: datetime.now().strftime(form)
         # These tags only tell a trainer which tokens are the assistant's.
         source = re.sub(
-            r"{%(-?)\s*generation\s*(-?)%}", r"{%\1 if true \2%}", checkpoint.chat_template
+            r"{%(-?)\s*generation\s*(-?)%}",
+            r"{%\1 if true \2%}",
+            source or checkpoint.chat_template,
         )
         source = re.sub(r"{%(-?)\s*endgeneration\s*(-?)%}", r"{%\1 endif \2%}", source)
         try:
@@ -73,12 +77,10 @@ class Template:
         except Exception as error:  # a template is a program, and can raise anything
             raise InvalidInput(f"the model's chat template failed: {error}", "messages") from None
 
-    def token_ids(self, rendered: str) -> Iterator[int]:
-        for i, piece in enumerate(self._control.split(rendered)):
-            if i % 2:
-                yield self._tokenizer.controls[piece]
-            elif piece:
-                yield from self._tokenizer.encode(_MARKED.sub(r"\1", piece))
+    def token_ids(self, rendered: str) -> list[int]:
+        pieces = self._control.split(rendered)
+        pieces[::2] = [_MARKED.sub(r"\1", text) for text in pieces[::2]]
+        return list(self._tokenizer.encode_prompt(pieces))
 
 
 def _any_of(texts: Iterable[str]) -> str:

@@ -9,15 +9,28 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from vlm.errors import InvalidInput
 from vlm.processors.tokenizer import Tokenizer
 
+_MOST_DIGITS = 20  # in a row, in a JSON number: more than a double or a 64-bit integer holds
+
 
 class GrammarGuide:
-    def __init__(self, matcher: LLMatcher) -> None:
-        self._matcher = matcher
+    """JSON lets a number go on for ever, and so would a small model. This ends it."""
+
+    def __init__(self, matcher: LLMatcher, vocabulary: "_Vocabulary", is_json: bool) -> None:
+        self._matcher, self._vocabulary, self._is_json = matcher, vocabulary, is_json
+        self._digits = 0
 
     def mask(self) -> bytes:
-        return self._matcher.compute_bitmask()
+        mask, words = self._matcher.compute_bitmask(), self._vocabulary
+        # Where a quote may follow, the digits are in a string.
+        if self._digits >= _MOST_DIGITS and not self._matcher.validate_tokens(words('"')):
+            others = int.from_bytes(mask, "little") & ~words.numerals
+            return others.to_bytes(len(mask), "little") if others else mask
+        return mask
 
     def advance(self, tokens: list[int]) -> str | None:
+        if self._is_json:
+            for raw in (self._vocabulary.tokens[token] for token in tokens):
+                self._digits = self._digits + len(raw) if raw.isdigit() else 0
         if not self._matcher.is_stopped():  # else it allowed only an end, which it does not take
             self._matcher.consume_tokens(tokens)
         return _problem(self._matcher) if self._matcher.is_error() else None
@@ -25,13 +38,15 @@ class GrammarGuide:
 
 class Guides:
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_ids: frozenset[int]) -> None:
-        vocabulary = TokenizerWrapper(_Vocabulary(tokenizer, vocab_size, eos_ids))
-        self._tokenizer = LLTokenizer(vocabulary, eos_token=sorted(eos_ids))
+        self._vocabulary = _Vocabulary(tokenizer, vocab_size, eos_ids)
+        self._tokenizer = LLTokenizer(TokenizerWrapper(self._vocabulary), eos_token=sorted(eos_ids))
         self._compiled: Callable[[str], LLMatcher] = lru_cache(maxsize=32)(self._compile)
 
     def start(self, grammar: str) -> GrammarGuide:
         """`grammar` is in llguidance's Lark, and has passed the front's trial."""
-        return GrammarGuide(self._compiled(grammar).deep_copy())
+        return GrammarGuide(
+            self._compiled(grammar).deep_copy(), self._vocabulary, "%json" in grammar
+        )
 
     def _compile(self, grammar: str) -> LLMatcher:
         limits = LLParserLimits(verbose_errors=False)
@@ -57,6 +72,7 @@ class _Vocabulary:
         self.special_token_ids = [i for i in hidden if i < vocab_size]
         self._shown = {name: i for name, i in tokenizer.controls.items() if i not in hidden}
         self._marks = re.compile(f"({'|'.join(map(re.escape, self._shown)) or '(?!)'})")
+        self.numerals = sum(1 << i for i, raw in enumerate(self.tokens) if raw.isdigit())  # a mask
         self._bytes = {raw[0]: i for i, raw in enumerate(self.tokens) if len(raw) == 1}
 
     def __call__(self, text: str) -> list[int]:

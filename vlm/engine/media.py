@@ -4,7 +4,6 @@ import asyncio
 import logging
 import os
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from threading import Lock
@@ -12,6 +11,7 @@ from typing import TypeVar
 
 import msgspec
 
+from vlm.engine.pool import Pool, Stage
 from vlm.engine.transcriber import Transcriber
 from vlm.errors import InvalidInput
 from vlm.inputs import MediaItem, SeenMedia
@@ -77,16 +77,18 @@ class MediaOpener:
         self._auto_is_low = processor.tiles and not gpu
         self._said_low = False
         # Downloads and long files have threads of their own, so that they hold up no picture.
-        self._quick = ThreadPoolExecutor(min(8, max(2, os.cpu_count() or 1)), "vlm-media")
-        self._slow = ThreadPoolExecutor(32, "vlm-slow-media")
+        self._quick = Pool(min(8, max(2, os.cpu_count() or 1)), "vlm-media")
+        self._slow = Pool(32, "vlm-slow-media")
 
     def close(self) -> None:
-        self._quick.shutdown(wait=False)
-        self._slow.shutdown(wait=False)
+        self._quick.close()
+        self._slow.close()
         self.transcriber.close()
 
-    async def aside(self, work: Callable[[], Result], slow: bool = False) -> Result:
-        return await asyncio.wrap_future((self._slow if slow else self._quick).submit(work))
+    async def aside(
+        self, work: Callable[[], Result], slow: bool = False, stage: Stage = Stage.PROMPT
+    ) -> Result:
+        return await (self._slow if slow else self._quick).run(work, stage)
 
     async def show(
         self,
@@ -106,7 +108,7 @@ class MediaOpener:
         async def start(part: MediaPart) -> tuple[Opened, list[View]]:
             slow = part.modality != "image" or is_remote(part.source)
             with blaming(part):
-                return await self.aside(lambda: open_one(part), slow)
+                return await self.aside(lambda: open_one(part), slow, Stage.OPEN)
 
         found = dict(zip(parts, await _all(map(start, parts)), strict=True))
         views = {part: pictures for part, (_, pictures) in found.items()}
@@ -145,7 +147,7 @@ class MediaOpener:
 
         async def load_one(part: MediaPart, source: LazyItem) -> MediaItem:
             with blaming(part):
-                data = await self.aside(source.load, slow=source.item.modality == "video")
+                data = await self.aside(source.load, source.item.modality == "video", Stage.DECODE)
             return msgspec.structs.replace(source.item, data=data)
 
         owners = {source.item.digest: (part, source) for part, source in _sources(views)}
@@ -208,6 +210,9 @@ def _sources(views: Views) -> Iterator[tuple[MediaPart, LazyItem]]:
 
 async def _all(work: Iterable[Awaitable[Result]]) -> list[Result]:
     """Once one fails, those that have not begun never do."""
+    work = list(work)
+    if len(work) < 2:  # the usual case needs no tasks, which cost turns of the event loop
+        return [await each for each in work]
     tasks = [asyncio.ensure_future(each) for each in work]
     try:
         return await asyncio.gather(*tasks)

@@ -96,18 +96,18 @@ def digest_of(content: bytes, *choices: object) -> bytes:
 
 def still_frames(picture: Picture, size: tuple[int, int]) -> np.ndarray:
     """One frame, for a tower to resize to `size` bicubically."""
-    image = _decode(picture, size)
-    shrink = max(image.width / size[0], image.height / size[1])
-    if image.width * image.height > _DEVICE_PIXELS or shrink > _DEVICE_SHRINK:
-        image = image.resize(size, Image.Resampling.BICUBIC)
-    return np.asarray(image)[None]
+    scale = _jpeg_scale(picture.size, size) if picture.jpeg else 1
+    width, height = picture.size[0] // scale, picture.size[1] // scale
+    if width * height > _DEVICE_PIXELS or max(width / size[0], height / size[1]) > _DEVICE_SHRINK:
+        image = Image.fromarray(picture.jpeg(scale)) if picture.jpeg else picture.decode()
+        return np.asarray(image.resize(size, Image.Resampling.BICUBIC))[None]
+    return (picture.jpeg(scale) if picture.jpeg else np.asarray(picture.decode()))[None]
 
 
-def _decode(picture: Picture, size: Size) -> Image.Image:
-    if picture.reduced and picture.size[0] * picture.size[1] > _LARGE_JPEG:
-        for shrink in (8, 4, 2):
-            sides = zip(picture.size, size, strict=True)
-            # A remainder would add a part of a pixel, and so shift the picture.
-            if all(side % shrink == 0 and side >= shrink * _MARGIN * goal for side, goal in sides):
-                return picture.reduced(shrink)
-    return picture.decode()
+def _jpeg_scale(full: Size, wanted: Size) -> int:
+    for scale in (8, 4, 2) if full[0] * full[1] > _LARGE_JPEG else ():
+        sides = zip(full, wanted, strict=True)
+        # A remainder would add a part of a pixel, and so shift the picture.
+        if all(side % scale == 0 and side >= scale * _MARGIN * goal for side, goal in sides):
+            return scale
+    return 1

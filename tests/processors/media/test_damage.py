@@ -11,6 +11,7 @@ from PIL import Image
 
 from tests.processors.media import drawn
 from vlm.errors import InvalidInput
+from vlm.processors.base import still_frames
 from vlm.processors.media.blob import Blob
 from vlm.processors.media.pictures import open_pictures
 from vlm.processors.media.policy import MediaPolicy
@@ -62,6 +63,7 @@ def recording(kind, codec):
 def test_pictures(kind, harm):
     with suppress(InvalidInput):
         for page in open_pictures(damaged(picture(kind), harm), POLICY):
+            assert still_frames(page, page.size).shape == (1, *page.size[::-1], 3)
             image = page.decode()
             assert (image.mode, image.size) == ("RGB", page.size)
 

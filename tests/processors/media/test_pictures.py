@@ -89,6 +89,19 @@ def test_a_jpeg_without_its_end_mark():
     assert distance(load_image(content[:-2]), load_image(content)) == 0
 
 
+@pytest.mark.parametrize("orientation", STORED)
+@pytest.mark.parametrize("mode", ["RGB", "L", "CMYK"])
+def test_a_jpegs_array_is_its_picture(orientation, mode):
+    stored, exif = turned(orientation)
+    content = saved(stored.convert(mode), "JPEG", exif=exif)
+    for whole in (content, content[:-2]):
+        (picture,) = open_pictures(whole, POLICY)
+        assert distance(picture.jpeg(1), picture.decode()) < 0.01
+        assert distance(picture.jpeg(2), picture.decode().reduce(2)) < 2
+    with pytest.raises(InvalidInput, match="cut short"):
+        open_pictures(content[:-60], POLICY)[0].jpeg(1)
+
+
 def test_a_large_jpeg_is_decoded_small_and_looks_the_same():
     content = saved(scene(1000, 750).resize((4000, 3000)), "JPEG", exif=turned(6)[1])
     (picture,), size = open_pictures(content, POLICY), (868, 1148)
@@ -167,6 +180,8 @@ def test_colour_profiles_are_applied(kind):
     red = Image.new("RGB", (64, 64), RED)
     assert distance(load_image(saved(red, kind, icc_profile=srgb)), RED) < 3
     assert distance(load_image(saved(red, kind, icc_profile=swapped)), BLUE) < 3
+    (picture,) = open_pictures(saved(red, kind, icc_profile=swapped), POLICY)
+    assert distance(still_frames(picture, (64, 64)), BLUE) < 3
 
 
 def test_a_callers_image_is_copied_and_told_apart():

@@ -4,12 +4,14 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from tests.processors.media.drawn import distance
+from tests.processors.media.drawn import distance, saved
+from vlm.processors.base import still_frames
 from vlm.processors.media.pictures import load_image, open_pictures
 from vlm.processors.media.policy import MediaPolicy
 from vlm.processors.media.sound import open_sound
 from vlm.processors.media.sources import locate, read
 from vlm.processors.media.video import open_video
+from vlm.processors.qwen_vl import fit
 
 POLICY = MediaPolicy()
 SIZES = {
@@ -65,6 +67,20 @@ def test_orientations(shared):
     assert {image.size for image in images} == {(1800, 1200)}
     first, *others = (image.resize((90, 90)) for image in images)
     assert max(distance(first, other) for other in others) < 1
+
+
+def test_the_fast_path_for_jpegs_shows_the_same(shared):
+    files = [path.read_bytes() for path in (shared / "media").glob("*/*.jpg")]
+    # None is large enough to be decoded at a fraction of its size, so some are tiled.
+    for name in ("exif/Landscape_1.jpg", "documents/invoice.jpg", "documents/receipt.jpg"):
+        tiled = np.tile(load_image(shared / "media" / name), (3, 3, 1))[:3024, :4032]
+        files.append(saved(Image.fromarray(tiled), "JPEG", quality=90))
+    for content in files:
+        (picture,) = open_pictures(content, POLICY)
+        size = fit(picture.size, 28, 3136, 1280 * 28 * 28)
+        fast = Image.fromarray(still_frames(picture, size)[0])
+        assert fast.size == ((2016, 1512) if picture.size == (4032, 3024) else picture.size)
+        assert distance(fast.resize(size), picture.decode().resize(size)) < 1
 
 
 def test_colours(shared):

@@ -32,6 +32,12 @@ def to_srgb(image: Image.Image, white: int = 65535) -> Image.Image:
     return page
 
 
+def is_srgb(image: Image.Image) -> bool:
+    """Whether `to_srgb` would leave the levels of an opaque picture as they are."""
+    profile = image.info.get("icc_profile")
+    return image.mode in ("RGB", "L") and not (profile and _transform(profile, image.mode))
+
+
 def _narrow(image: Image.Image, white: int) -> Image.Image:
     """Scales a grey of more than 8 bits. Pillow's own conversion clips it, to a white page."""
     values = np.asarray(image)

@@ -5,16 +5,18 @@ import importlib
 import io
 import zlib
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from threading import Lock
 
+import numpy as np
 from PIL import ExifTags, Image, ImageFile, ImageOps, TiffImagePlugin
 
 from vlm.errors import InvalidInput
 from vlm.processors.media import formats
 from vlm.processors.media.blob import Blob
-from vlm.processors.media.colour import to_srgb
+from vlm.processors.media.colour import is_srgb, to_srgb
 from vlm.processors.media.pages import Pages, select
 from vlm.processors.media.policy import MediaPolicy
 from vlm.processors.media.sources import Source, locate
@@ -44,12 +46,16 @@ _TIFF_DIRECTORIES = 5000  # each must be parsed to find the next
 _LOADING = [Lock() for _ in range(31)]
 
 
+# The pixels of `decode` as an array, with each side divided by 1, 2, 4 or 8, and at less cost.
+Reduced = Callable[[int], np.ndarray]
+
+
 @dataclass(frozen=True)
 class Picture:
     size: tuple[int, int]  # width and height, as displayed
     digest: bytes  # covers the content and the page
     decode: Callable[[], Image.Image]  # upright, flattened, 8-bit sRGB; any number of times
-    reduced: Callable[[int], Image.Image] | None = None  # a JPEG at 1/2, 1/4 or 1/8: far cheaper
+    jpeg: Reduced | None = None
 
 
 def load_image(source: Source) -> Image.Image:
@@ -74,29 +80,26 @@ def open_pictures(
         wanted = f"a picture or document in a known format ({', '.join(formats.PICTURES)})"
         raise formats.wrong_format(blob.head, wanted)
     content = blob.read()
+    digest = hashlib.sha256(content).digest()
+
+    def picture(
+        page: int, size: tuple[int, int], decode: Callable[[], Image.Image], jpeg: Reduced | None
+    ) -> Picture:
+        policy.check_size(size)
+        return Picture(size, hashlib.sha256(digest + page.to_bytes(4)).digest(), decode, jpeg)
+
     if kind == "PDF":
         from vlm.processors.media import pdf
 
         sizes = pdf.page_sizes(content, pages, policy)
-        found = [(page, size, partial(pdf.render, content, page, size)) for page, size in sizes]
-    else:
-        with formats.decoding(f"{kind} file"):
-            sizes = _sizes(open_file(content, kind, policy), pages, policy)
-        found = [
-            (page, size, partial(_decode, content, kind, page, size, policy))
-            for page, size in sizes
-        ]
-    for _, size, _ in found:
-        policy.check_size(size)
-    digest = hashlib.sha256(content).digest()
+        return [picture(i, size, partial(pdf.render, content, i, size), None) for i, size in sizes]
+    with formats.decoding(f"{kind} file"):
+        header = open_file(content, kind, policy)
+        sizes = _sizes(header, pages, policy)
+    jpeg = partial(_jpeg_array, content, header, policy) if kind == "JPEG" else None
     return [
-        Picture(
-            size,
-            hashlib.sha256(digest + page.to_bytes(4)).digest(),
-            decode,
-            decode if kind == "JPEG" else None,
-        )
-        for page, size, decode in found
+        picture(i, size, partial(_decode, content, kind, i, size, policy), jpeg)
+        for i, size in sizes
     ]
 
 
@@ -179,6 +182,25 @@ def _decode(
     if shrink == 1 and image.size != size:
         raise InvalidInput(f"the {kind} file is damaged: its header gives the wrong size")
     return _plain(image)
+
+
+def _jpeg_array(
+    content: bytes, header: Image.Image, policy: MediaPolicy, shrink: int
+) -> np.ndarray:
+    """Getting an array out of Pillow costs as much again as decoding, so plain files avoid it."""
+    import simplejpeg  # type: ignore[import-untyped]
+
+    with suppress(ValueError):  # any damage at all is left for Pillow to judge
+        if is_srgb(header) and simplejpeg.decode_jpeg_header(content)[1::-1] == header.size:
+            width, height = (side // shrink for side in header.size) if shrink > 1 else (0, 0)
+            pixels = simplejpeg.decode_jpeg(content, min_width=width, min_height=height)
+            # A pixel as one element, so that turning moves three bytes at a time.
+            flat, orientation = pixels.view("V3")[..., 0], _orientation(header)
+            flat = flat.T if orientation >= 5 else flat
+            flat = flat[::-1] if orientation in (3, 4, 7, 8) else flat
+            flat = flat[:, ::-1] if orientation in (2, 3, 6, 7) else flat
+            return np.ascontiguousarray(flat)[..., None].view(np.uint8)
+    return np.asarray(_decode(content, "JPEG", 0, displayed_size(header), policy, shrink))
 
 
 def _from_memory(image: Image.Image, policy: MediaPolicy) -> Picture:

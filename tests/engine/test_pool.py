@@ -1,0 +1,25 @@
+import asyncio
+import threading
+
+from vlm.engine.pool import Pool, Stage
+
+
+def test_later_stages_go_first_and_cancelled_work_never_runs():
+    pool, gate, done = Pool(1, "test"), threading.Event(), []
+
+    async def burst():
+        first = asyncio.ensure_future(pool.run(gate.wait, Stage.DECODE))
+        stages = [Stage.OPEN, Stage.OPEN, Stage.PROMPT, Stage.DECODE, Stage.OPEN, Stage.DECODE]
+        tasks = [
+            asyncio.ensure_future(pool.run(lambda i=i: done.append(i), stage))
+            for i, stage in enumerate(stages)
+        ]
+        await asyncio.sleep(0)
+        tasks[1].cancel()
+        await asyncio.wait([tasks[1]])
+        gate.set()
+        await asyncio.wait([first, *tasks])
+
+    asyncio.run(burst())
+    pool.close()
+    assert done == [3, 5, 2, 0, 4]

@@ -6,7 +6,7 @@ import itertools
 import logging
 import time
 import weakref
-from collections.abc import AsyncGenerator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
@@ -179,20 +179,19 @@ class Engine:
         intake = frontend.intake(limits, self.policy, device.is_gpu, config.transcriber)
         if device.is_gpu:
             with ThreadPoolExecutor(1) as thread:  # this one may be running an event loop
-                thread.submit(asyncio.run, _warm_up(intake, link, next(self._ids))).result()
+                thread.submit(asyncio.run, _warm_up(intake, link, self._ids)).result()
         log.info("ready in %.0f s: %s", time.monotonic() - began, limits.summary)
         return Loaded(config.served_model_name or model, limits, tokenizer, intake, link)
 
 
-async def _warm_up(intake: Intake, link: Link, request_id: int) -> None:
-    """One small request, so that no caller waits for kernels to compile or load."""
+async def _warm_up(intake: Intake, link: Link, ids: Iterator[int]) -> None:
+    """A small request with a picture and one without, so that no caller waits for kernels."""
     options = {"max_tokens": 2, "temperature": 1, "top_p": 0.9, "repetition_penalty": 1.1}
     for media in ([Image.new("RGB", (300, 300))], []):  # a model may have no room for a picture
         with suppress(InvalidInput):
             job = await intake.prepare([user_message("Hello", media)], options, link.holds)
             mailbox = Mailbox()
-            link.submit(Request(request_id, job.prompt, job.sampling), job.sources, mailbox)
+            link.submit(Request(next(ids), job.prompt, job.sampling), job.sources, mailbox)
             while not (last := (await mailbox.take())[-1]).finish_reason:
                 if last.error:
                     raise LoadError(f"the model loaded, but cannot run: {last.error}")
-            return

@@ -13,6 +13,7 @@ from vlm.models.loader import RandomTensors, StoredTensors, audit, build
 from vlm.models.model import Model
 from vlm.runtime.arrivals import Arrivals, Inbox
 from vlm.runtime.loop import Loop
+from vlm.runtime.profiling import listen_for_profile_requests
 from vlm.runtime.runner import Runner
 from vlm.runtime.sizing import Sizes, check_weights_fit, choose_sizes
 from vlm.scheduler.scheduler import Scheduler
@@ -29,6 +30,7 @@ def run(channel: Channel[ToWorker], inbox: Inbox) -> None:
     except torch.OutOfMemoryError:
         channel.send(Failed("too little memory: the device ran out while the model was loading"))
         return
+    listen_for_profile_requests()
     gc.freeze()  # a full collection over torch's modules would stall a step
 
     while True:

@@ -3,6 +3,7 @@
 The names below are the public interface. The modules under this package are not.
 """
 
+from vlm.batch.rows import Caption
 from vlm.engine.reply import Delta, Reply
 from vlm.errors import EngineError, InvalidInput, LoadError, VLMError
 from vlm.facade import VLM, AsyncVLM
@@ -11,6 +12,7 @@ from vlm.processors.media.pictures import load_image
 __all__ = [
     "VLM",
     "AsyncVLM",
+    "Caption",
     "Delta",
     "EngineError",
     "InvalidInput",

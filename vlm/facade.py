@@ -3,11 +3,15 @@
 import asyncio
 import os
 import weakref
-from collections.abc import AsyncGenerator, Awaitable, Generator
+from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Generator
 from contextlib import aclosing
 from threading import Thread
 from typing import Self, TypeVar, Unpack
 
+from vlm.batch.inputs import Input, Inputs
+from vlm.batch.job import CaptionJob, CaptionOptions
+from vlm.batch.local import JobThread, LocalWorkers
+from vlm.batch.rows import Caption
 from vlm.config import EngineOptions, engine_config
 from vlm.engine.engine import Engine
 from vlm.engine.intake import Job
@@ -64,6 +68,20 @@ class AsyncVLM:
             async for delta in deltas:
                 yield delta
 
+    async def caption(
+        self,
+        inputs: Inputs | AsyncIterable[Input],
+        prompt: str | None = None,
+        **options: Unpack[CaptionOptions],
+    ) -> AsyncGenerator[Caption, None]:
+        """As `VLM.caption`. The inputs may also come from an async iterable."""
+        thread = JobThread()
+        given = thread.read(inputs) if isinstance(inputs, AsyncIterable) else inputs
+        job = CaptionJob(given, prompt, options)
+        async with aclosing(thread.run(job.run(LocalWorkers(self._engine, thread.loop)))) as rows:
+            async for row in rows:
+                yield row
+
     async def _prepare(self, messages: Messages, options: ChatOptions) -> Job:
         await self._started()
         return await self._engine.prepare(messages, options)
@@ -113,6 +131,22 @@ class VLM:
     ) -> Generator[Delta, None, None]:
         """As `chat`, piece by piece. Leaving the loop stops the model."""
         return self._each(self._model.stream(messages, **options))
+
+    def caption(
+        self, inputs: Inputs, prompt: str | None = None, **options: Unpack[CaptionOptions]
+    ) -> Generator[Caption, None, None]:
+        """A row for each input, lazily and in order. A bad input gives a row with an `error`.
+
+        `inputs` is a file, folder, pattern, tar shard, manifest, URL or picture, or any iterable
+        of them. With `output` or `sidecar` each row is stored before it is yielded, and inputs
+        that an earlier call has done are passed over.
+        """
+        job = CaptionJob(inputs, prompt, options)
+
+        def rows() -> Generator[Caption, None, None]:  # it keeps `self`, and so the loop, alive
+            yield from job.run(LocalWorkers(self._model._engine, self._loop))
+
+        return rows()
 
     def _wait(self, work: Awaitable[Result]) -> Result:
         async def run() -> Result:

@@ -1,0 +1,1 @@
+"""Captioning jobs. Start with `job.py`."""

@@ -1,0 +1,42 @@
+"""Writing files so that a crash leaves the old content or the new."""
+
+import hashlib
+import os
+import shutil
+import sqlite3
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO
+
+from vlm.errors import VLMError
+
+
+@contextmanager
+def replacing(path: Path, workplace: Path | None = None) -> Iterator[IO[bytes]]:
+    """The draft has a fixed, hidden name, so the next try clears away one that a kill left."""
+    name = hashlib.sha256(os.fsencode(path.name)).hexdigest()[:16]
+    draft = (workplace or path.parent) / f".vlm-{name}.tmp"
+    try:
+        with draft.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        with suppress(OSError):
+            shutil.copymode(path, draft)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def writing(path: object) -> Iterator[None]:
+    advice = "no finished row is lost, and the same command goes on from here"
+    try:
+        yield
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise VLMError(f"cannot write {path}: {error.strerror or error}; {advice}") from None
+    except sqlite3.OperationalError as error:
+        raise VLMError(f"cannot use the temporary folder (TMPDIR): {error}; {advice}") from None

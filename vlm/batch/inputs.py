@@ -1,0 +1,143 @@
+"""From what a user names to entries, one at a time, and in the same order on every run."""
+
+# Paths stay strings: Path respells them, and is slow by the million.
+# ruff: noqa: PTH109, PTH110, PTH111, PTH112, PTH118, PTH120, PTH207
+
+import glob
+import os
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, TypeAlias, cast
+
+import numpy as np
+from PIL import Image
+
+from vlm.batch.kinds import extension, is_manifest, is_media, is_shard
+from vlm.batch.manifests import from_mapping, read_manifest
+from vlm.batch.rows import Entry, printable
+from vlm.batch.scratch import sorted_names
+from vlm.batch.shards import read_shard
+from vlm.errors import InvalidInput
+from vlm.processors.media.sources import Source, has_scheme
+
+Input: TypeAlias = Source | Mapping[str, Any]  # a mapping is like a row of a manifest
+Inputs: TypeAlias = Input | Iterable[Input]
+
+_MAGIC = re.compile(r"[*?[]")
+_RANGE = re.compile(r"\{(\d+)\.\.(\d+)\}")  # how WebDataset names its shards
+
+
+def as_iterable(inputs: Inputs) -> Iterable[Input]:
+    single = (str, os.PathLike, bytes, bytearray, memoryview, Image.Image, Mapping)
+    picture = isinstance(inputs, np.ndarray) and inputs.dtype.kind in "uif" and inputs.ndim < 4
+    if isinstance(inputs, single) or picture:
+        return [cast(Input, inputs)]
+    if not isinstance(inputs, Iterable):
+        raise InvalidInput(f"cannot caption {type(inputs).__name__}; give paths, URLs or pictures")
+    return inputs
+
+
+def local_name(given: object) -> str | None:
+    if isinstance(given, os.PathLike) or (isinstance(given, str) and not has_scheme(given)):
+        return os.path.expanduser(given)
+    return None
+
+
+def home_of(given: object) -> str:
+    """The folder that an input is, or is in. For a pattern, the folder before its wildcards."""
+    name = local_name(given) or ""
+    while name and not os.path.isdir(name):
+        name = os.path.dirname(name)
+    return name or "."
+
+
+class Listing:
+    def __init__(self, column: str | None) -> None:
+        self._column, self._cwd = column, os.getcwd()
+        self.skipped: Counter[str] = Counter()  # files in folders and patterns, by extension
+
+    def entries(self, inputs: Iterable[Input]) -> Iterator[Entry]:
+        for position, given in enumerate(inputs):
+            if isinstance(given, Mapping):
+                yield from_mapping(given, self._column, self._cwd, str(position))
+            elif (name := local_name(given)) is not None:
+                yield from self._named(name)
+            else:
+                yield Entry(given if isinstance(given, str) else str(position), given)
+
+    def check(self, inputs: Iterable[Input]) -> None:
+        """Finds a mistyped folder, or an unreadable manifest, before the job begins."""
+        for name in map(local_name, inputs):
+            if name is None or (is_media(name) and not _MAGIC.search(name)):
+                continue  # a missing picture is an error row
+            if not os.path.exists(name) and not _MAGIC.search(name) and not _RANGE.search(name):
+                raise InvalidInput(f"there is no file or folder {printable(name)!r}")
+            if name.lower().endswith((".xlsx", ".xls", ".ods", ".json")):
+                raise InvalidInput(f"cannot read {name} as a manifest; save it as CSV or JSONL")
+            if next(self._named(name), None) is None:
+                raise InvalidInput(f"found nothing to caption in {printable(name)!r}")
+
+    def _named(self, name: str) -> Iterator[Entry]:
+        if os.path.isdir(name):
+            yield from self._folder(name, ())
+        elif (span := _RANGE.search(name)) and not os.path.exists(name):
+            for number in range(int(span[1]), int(span[2]) + 1):
+                digits = str(number).zfill(len(span[1]))
+                yield from self._named(name[: span.start()] + digits + name[span.end() :])
+        elif _MAGIC.search(name) and not os.path.exists(name):
+            yield from self._pattern(name)
+        elif is_shard(name):
+            yield from read_shard(name)
+        elif is_manifest(name):
+            yield from read_manifest(name, self._column)
+        else:
+            yield self._file(name)
+
+    def _file(self, name: str) -> Entry:
+        return Entry(printable(name), name if name[:1] in ("/", "") else f"{self._cwd}/{name}")
+
+    def _found(self, name: str) -> Iterable[Entry]:
+        """A file that was not asked for by name."""
+        if is_media(name):
+            return (self._file(name),)
+        if is_shard(name):
+            return read_shard(name)
+        self.skipped[printable(extension(name)) or "no extension"] += 1
+        return ()
+
+    def _folder(self, folder: str, above: tuple[str, ...]) -> Iterator[Entry]:
+        if (real := os.path.realpath(folder)) in above:
+            return  # a link to a folder that is being listed
+        prefix = os.path.join(folder, "")
+        try:
+            with os.scandir(folder) as found:
+                shown = (each for each in found if not each.name.startswith("."))
+                for name in sorted_names(each.name + "/" * _is_folder(each) for each in shown):
+                    if name.endswith("/"):
+                        yield from self._folder(prefix + name[:-1], (*above, real))
+                    else:
+                        yield from self._found(prefix + name)
+        except OSError as error:
+            yield Entry(printable(folder), error=f"cannot list the folder: {error.strerror}")
+
+    def _pattern(self, pattern: str) -> Iterator[Entry]:
+        start, ending = pattern, ""
+        if letters := re.search(r"\.[A-Za-z0-9]+\Z", pattern):
+            start = pattern[: letters.start()]
+            ending = "".join(f"[{c.lower()}{c.upper()}]" for c in letters[0])
+        for name in sorted_names(glob.iglob(start + ending, recursive=True)):
+            if os.path.isdir(name):
+                if "**" not in pattern or not pattern.endswith("*"):  # else its files match too
+                    yield from self._folder(name, ())
+            elif is_manifest(pattern):
+                yield from read_manifest(name, self._column)
+            else:
+                yield from self._found(name)
+
+
+def _is_folder(found: os.DirEntry[str]) -> bool:
+    try:
+        return found.is_dir()
+    except OSError:  # a loop of links
+        return False

@@ -1,0 +1,106 @@
+"""One HTML page with a sample of a job's captions, and its failures. It loads nothing."""
+
+import base64
+import io
+import random
+from html import escape
+from pathlib import Path
+
+from PIL import Image
+
+from vlm.batch.files import replacing
+from vlm.batch.rows import Entry, Record
+from vlm.errors import InvalidInput
+from vlm.processors.media.pictures import load_image
+from vlm.processors.media.policy import MediaPolicy
+from vlm.processors.media.sources import locate
+
+_SAMPLE, _FAILURES, _SIDE = 100, 1000, 360
+_START = """<!doctype html>
+<html lang="en">
+<meta charset="utf-8">
+<meta name="generator" content="vlm caption">
+"""
+_HEAD = """<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy"
+ content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
+<title>Captions</title>
+<style>
+:root { color-scheme: light dark; font: 15px/1.45 system-ui, sans-serif }
+body { margin: 2rem auto; padding: 0 1rem; max-width: 90rem; overflow-wrap: anywhere }
+main { display: grid; gap: 1.5rem; grid-template-columns: repeat(auto-fill, minmax(17rem, 1fr)) }
+figure { margin: 0 }
+img, .blank { width: 100%; height: 14rem; object-fit: contain; background: #8882 }
+.blank { display: grid; place-items: center }
+p { margin: .3rem 0; white-space: pre-wrap }
+small { opacity: .7 }
+table { border-collapse: collapse }
+td, th { padding: .3rem 1rem .3rem 0; text-align: left; border-top: 1px solid #8884 }
+</style>
+"""
+
+
+class Report:
+    """Sees every row, whether this run made it or an earlier one."""
+
+    def __init__(self, path: Path, overwrite: bool) -> None:
+        if path.is_dir():
+            raise InvalidInput(f"the report {path} is a folder")
+        if path.exists() and path.stat().st_size and not overwrite:
+            with path.open("rb") as file:
+                if file.read(len(_START)) != _START.encode():
+                    raise InvalidInput(f"{path} exists and is no report; --overwrite replaces it")
+        self.path, self._random, self._good = path, random.Random(0), 0
+        self._sample: list[tuple[Entry, Record]] = []
+        self._failures: list[Record] = []
+
+    def add(self, entry: Entry, record: Record) -> None:
+        if record["error"]:
+            if len(self._failures) < _FAILURES:
+                self._failures.append(record)
+            return
+        self._good += 1
+        if len(self._sample) < _SAMPLE:
+            self._sample.append((entry, record))
+        elif (place := self._random.randrange(self._good)) < _SAMPLE:
+            self._sample[place] = entry, record
+
+    def write(self, summary: str, prompt: str, failed: int) -> None:
+        page = [_START, _HEAD, f"<h1>Captions</h1><p>{escape(summary)}</p>"]
+        page.append(f"<p><b>Prompt:</b> {escape(prompt)}</p>")
+        page.append(f"<h2>A sample: {len(self._sample):,} of {self._good:,}</h2><main>")
+        page += (_figure(*each) for each in sorted(self._sample, key=lambda each: each[0].source))
+        some = f"the first {_FAILURES:,} of " * (failed > _FAILURES)
+        page.append(f"</main><h2>Failures: {some}{failed:,}</h2><table>")
+        for record in self._failures:
+            page.append(f"<tr><td>{escape(record['source'][:500])}<td>{escape(record['error'])}")
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(self.path) as file:
+            file.write("".join([*page, "</table></html>\n"]).encode(errors="replace"))
+
+
+def _figure(entry: Entry, record: Record) -> str:
+    source, cut = escape(entry.source[:500]), " (cut off)" * (record["finish_reason"] == "length")
+    try:
+        image, file = _still(entry), io.BytesIO()
+        image.thumbnail((_SIDE, _SIDE))
+        image.save(file, "JPEG", quality=80)
+        data = base64.b64encode(file.getvalue()).decode()
+        picture = f'<img alt="" src="data:image/jpeg;base64,{data}">'
+    except InvalidInput:  # a recording, or a file that has gone since
+        picture = '<div class="blank">no picture</div>'
+    text = f'<small>{source}{cut}</small><p dir="auto">{escape(record["text"] or "")}</p>'
+    return f"<figure>{picture}<figcaption>{text}</figcaption></figure>\n"
+
+
+def _still(entry: Entry) -> Image.Image:
+    """A picture, a document's first page, or a video's middle frame."""
+    content = entry.content()
+    try:
+        return load_image(content).copy()
+    except InvalidInput:
+        from vlm.processors.media.video import open_video
+
+        video = open_video(locate(content, MediaPolicy()), MediaPolicy())
+        frames = video.decode([len(video.times) // 2], video.size, Image.Resampling.BILINEAR)
+        return Image.fromarray(frames[0])

@@ -1,0 +1,111 @@
+"""What goes into a job, and what comes out."""
+
+import json
+import os
+import unicodedata
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from msgspec import Struct
+from PIL import Image
+
+from vlm.errors import InvalidInput
+from vlm.processors.media.sources import Source, has_scheme
+
+Record = dict[str, Any]  # a row as it is stored: FIELDS, then the carried columns
+
+FIELDS = ("source", "text", "error", "finish_reason", "prompt_tokens", "completion_tokens")
+
+
+@dataclass(frozen=True)
+class Caption:
+    """The row of one input. `error` is None unless it failed."""
+
+    source: str
+    text: str | None = None
+    error: str | None = None
+    finish_reason: str | None = None
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    columns: Mapping[str, Any] = field(default_factory=dict)  # the manifest's other columns
+
+
+class Member(Struct, frozen=True):
+    """A file inside an uncompressed tar. It is read only if it has to be captioned."""
+
+    shard: str
+    offset: int
+    size: int
+
+
+class Entry(Struct, frozen=True):
+    """One input. Its paths are absolute, so that any machine with the same mounts can open it."""
+
+    source: str
+    media: Source | Member = b""
+    columns: Mapping[str, Any] = {}  # JSON values
+    source_column: str | None = None  # in its manifest, if it comes from one
+    error: str | None = None  # why it cannot be captioned, where that is known already
+    replaces: int | None = None  # the number of the stored row that it is to take the place of
+
+    def failure(self, error: str) -> Caption:
+        return Caption(self.source, error=printable(" ".join(error.split())), columns=self.columns)
+
+    @property
+    def path(self) -> str | None:
+        """Of a local file. A manifest from Windows or a Mac may spell it another way."""
+        path = self.media
+        if not isinstance(path, str) or has_scheme(path):
+            return None
+        if self.source_column is None or os.access(path, os.F_OK):
+            return path
+        spellings = (unicodedata.normalize(f, path.replace("\\", "/")) for f in ("NFC", "NFD"))
+        return next((other for other in spellings if os.access(other, os.F_OK)), path)
+
+    @property
+    def size(self) -> int:
+        """About how many bytes of memory its media hold."""
+        if isinstance(media := self.media, Image.Image):
+            return 4 * media.width * media.height
+        if isinstance(media, np.ndarray):
+            return media.nbytes
+        return len(media) if isinstance(media, bytes | bytearray | str) else 0
+
+    def content(self) -> Source:
+        """What the engine takes. It blocks on the disk."""
+        if not isinstance(member := self.media, Member):
+            return self.path or member
+        try:
+            with Path(member.shard).open("rb") as file:
+                file.seek(member.offset)
+                return file.read(member.size)
+        except OSError as error:
+            raise InvalidInput(f"cannot read {member.shard}: {error.strerror}") from None
+
+
+def to_record(row: Caption) -> Record:
+    record = {name: getattr(row, name) for name in FIELDS}
+    return record | {stored_name(name, row.columns): value for name, value in row.columns.items()}
+
+
+def stored_name(column: str, columns: Mapping[str, Any]) -> str:
+    """A manifest's `text` is carried as `input_text`, and likewise for the other FIELDS."""
+    if column.lower() in FIELDS:
+        while (column := f"input_{column}") in columns:
+            pass
+    return column
+
+
+def as_text(value: object) -> str:
+    """A column's value, for a prompt or a cell."""
+    if isinstance(value, str):
+        return value
+    return "" if value is None else json.dumps(value, ensure_ascii=False)
+
+
+def printable(name: str) -> str:
+    """A file's name need not be UTF-8, but every output is."""
+    return name if name.isascii() else os.fsencode(name).decode(errors="backslashreplace")

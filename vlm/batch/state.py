@@ -1,0 +1,107 @@
+"""A job's state folder: its lock, and the settings that its rows were made with.
+
+docs/captioning.md defines the format. Every later release must open it: add fields with defaults,
+and raise FORMAT only for a change that an earlier release would misread.
+"""
+
+import fcntl
+import hashlib
+import json
+import os
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from vlm.batch.files import replacing
+from vlm.config import EngineConfig
+from vlm.engine import hub
+from vlm.errors import InvalidInput
+
+FORMAT = 1
+
+# The engine's settings that make it another model. The rest change only speed or rounding.
+_MODEL_SETTINGS = ("random_weights", "quantization", "lora", "transcriber")
+
+
+class State(Struct):
+    format: int
+    model: str  # for messages; `settings["model"]` is what is compared
+    settings: dict[str, Any]  # one that is absent has its default
+    directories: list[str] = []  # that the job was run from, for its relative sources
+    overwriting: bool = False  # begun with --overwrite and not finished, so that flag resumes it
+
+
+class StateFolder:
+    """Holds the lock until it is closed or the process ends, however it ends."""
+
+    def __init__(self, path: Path, output: str) -> None:
+        self.path = path
+        path.mkdir(parents=True, exist_ok=True)
+        self._lock = (path / "lock").open("a")
+        try:
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            self._lock.close()
+            raise InvalidInput(f"another job is already running on {output}") from None
+
+    def close(self) -> None:
+        self._lock.close()
+
+    def load(self) -> State | None:
+        path = self.path / "job.json"
+        try:
+            fields = json.loads(path.read_bytes())
+            if (version := fields["format"]) <= FORMAT:
+                return msgspec.convert(fields, State)
+            problem = f"has format version {version}, and this release reads {FORMAT}; upgrade vlm"
+        except FileNotFoundError:
+            return None
+        except (ValueError, KeyError, TypeError, msgspec.ValidationError):
+            problem = "is damaged; restore it"
+        raise InvalidInput(f"{path} {problem}, or start again with --overwrite")
+
+    def save(self, state: State) -> None:
+        with replacing(self.path / "job.json") as file:
+            file.write(json.dumps(msgspec.to_builtins(state), indent=2).encode() + b"\n")
+
+
+def difference(old: State, new: State, free: Collection[str] = ()) -> str | None:
+    """The first setting that differs, in words. Those that are `free` may."""
+    for name in new.settings | old.settings:
+        before, now = old.settings.get(name), new.settings.get(name)
+        if before == now or name in free:
+            continue
+        if name == "model":
+            if old.model == new.model:
+                return f"another model: the files in {old.model} have changed since"
+            return f"another model: {old.model}, not {new.model}"
+        was, given = ("none" if v is None else f"{v!r:.200}" for v in (before, now))
+        return f"another {name}: {was}, not {given}"
+    return None
+
+
+def model_settings(model: str, config: EngineConfig) -> tuple[str, dict[str, Any]]:
+    """A name for people, and what tells this model from others. It downloads no weights."""
+    checkpoint = hub.find(model, config.revision)
+    folder, default = checkpoint.folder, EngineConfig()
+    if Path(model).expanduser().is_dir():
+        name, identity = str(folder), _fingerprint(folder, ["config.json", *checkpoint.shards])
+    else:
+        name = identity = f"{model}@{folder.name}"  # the hub's cache names a snapshot by its commit
+    fields, defaults = msgspec.to_builtins(config), msgspec.to_builtins(default)
+    changed = {n: fields[n] for n in _MODEL_SETTINGS if fields.get(n) != defaults.get(n)}
+    return name, {"model": identity, **changed}
+
+
+def _fingerprint(folder: Path, names: list[str]) -> str:
+    """Samples each file, so a folder may move, and weights trained in place are noticed."""
+    digest = hashlib.sha256()
+    for path in filter(Path.exists, (folder / name for name in names)):
+        size = path.stat().st_size
+        with path.open("rb") as file:
+            for offset in range(0, size, max(size // 256, 4096)):
+                digest.update(os.pread(file.fileno(), 4096, offset))
+    return f"sampled-sha256:{digest.hexdigest()}"

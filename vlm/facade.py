@@ -3,10 +3,12 @@
 import asyncio
 import os
 import weakref
-from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Generator
+from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Generator, Sequence
 from contextlib import aclosing
 from threading import Thread
 from typing import Self, TypeVar, Unpack
+
+import numpy as np
 
 from vlm.batch.inputs import Input, Inputs
 from vlm.batch.job import CaptionJob, CaptionOptions
@@ -15,7 +17,7 @@ from vlm.batch.rows import Caption
 from vlm.config import EngineOptions, engine_config
 from vlm.engine.engine import Engine
 from vlm.engine.intake import Job
-from vlm.engine.options import ChatOptions
+from vlm.engine.options import ChatOptions, EmbedOptions
 from vlm.engine.reply import Delta, Reply
 from vlm.processors.media.policy import MediaPolicy
 from vlm.processors.media.sources import Source
@@ -82,6 +84,13 @@ class AsyncVLM:
             async for row in rows:
                 yield row
 
+    async def embed(
+        self, inputs: Sequence[str | Messages], **options: Unpack[EmbedOptions]
+    ) -> np.ndarray:
+        """A float32 row of length 1 for each text or list of messages: its last token's state."""
+        await self._started()
+        return (await self._engine.embed(inputs, options)).vectors
+
     async def _prepare(self, messages: Messages, options: ChatOptions) -> Job:
         await self._started()
         return await self._engine.prepare(messages, options)
@@ -147,6 +156,12 @@ class VLM:
             yield from job.run(LocalWorkers(self._model._engine, self._loop))
 
         return rows()
+
+    def embed(
+        self, inputs: Sequence[str | Messages], **options: Unpack[EmbedOptions]
+    ) -> np.ndarray:
+        """A float32 row of length 1 for each text or list of messages: its last token's state."""
+        return self._wait(self._model.embed(inputs, **options))
 
     def _wait(self, work: Awaitable[Result]) -> Result:
         async def run() -> Result:

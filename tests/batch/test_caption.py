@@ -60,12 +60,23 @@ def test_an_iterator_that_fails_loses_no_earlier_row(qwen):
         ({"output": "o.xlsx"}, "must end in"),
         ({"prefix": "x"}, "for --sidecar"),
         ({"schema": "{no"}, "not valid JSON"),
+        ({"schema": {"type": "nonsense"}}, "schema|response_format"),
+        ({"n": 2}, "no place for n"),
         ({"top_logprobs": 2}, "needs logprobs"),
     ],
 )
 def test_a_bad_option_fails_the_job_and_not_each_row(qwen, options, cause):
     with pytest.raises(InvalidInput, match=cause):
         list(qwen.caption(scene(56, 56), **options))
+
+
+def test_structured_captions(qwen):
+    schema = {"type": "object", "properties": {"kind": {"enum": ["photo", "chart"]}}}
+    write({"s.json": json.dumps(schema | {"required": ["kind"], "additionalProperties": False})})
+    (row,) = qwen.caption(scene(56, 56), schema="s.json", temperature=0)
+    assert json.loads(row.text)["kind"] in ("photo", "chart") and not row.error
+    (row,) = qwen.caption(scene(56, 56), schema="s.json", max_tokens=2)
+    assert "cut off" in row.error
 
 
 def test_async_inputs_and_cancelling(qwen):

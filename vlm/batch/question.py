@@ -17,6 +17,7 @@ from vlm.validate import validate
 
 DEFAULT_PROMPT = "Describe this in one detailed paragraph."
 _MAX_TOKENS = 512
+_NO_PLACE = ("logprobs", "n", "tools")
 # Other braces, as in a sample of JSON, are text.
 _FIELD = re.compile(r"\{\{(\w[\w .-]*)\}\}|\{(\w[\w .-]*)\}")
 
@@ -41,6 +42,9 @@ class Question:
         system, schema = options.pop("system", None), _read_schema(options.pop("schema", None))
         if schema is not None and "response_format" in options:
             raise InvalidInput("give schema or response_format, not both", "schema")
+        for name in _NO_PLACE:
+            if options.get(name):
+                raise InvalidInput(f"a caption row has no place for {name}; use chat", name)
         if "max_completion_tokens" not in options:
             options.setdefault("max_tokens", _MAX_TOKENS)
         prompt = DEFAULT_PROMPT if prompt is None else prompt

@@ -1,6 +1,5 @@
 """Tiny random text models, one for each way of configuring the decoder."""
 
-import torch
 from safetensors.torch import load_file, save_file
 
 from tests.support.checkpoints import QWEN_SPECIAL, write_json, write_tokenizer, write_weights

@@ -27,8 +27,21 @@ def open_device(name: str) -> torch.device:
     return device
 
 
-def open_backend(device: torch.device, dtype: str, stored: str, parameters: int) -> Backend:
+def open_backend(
+    device: torch.device,
+    dtype: str,
+    stored: str,
+    parameters: int,
+    quantization: str | None = None,
+    cache_dtype: str = "auto",
+) -> Backend:
     """`stored` is the checkpoint's dtype, which with its size decides what "auto" means."""
+    backend = _backend(device, dtype, stored, parameters)
+    backend.use_fp8(quantization == "fp8", cache_dtype == "fp8")
+    return backend
+
+
+def _backend(device: torch.device, dtype: str, stored: str, parameters: int) -> Backend:
     if device.type == "cpu":
         if dtype == "auto":
             fits = 4.5 * parameters < Backend(device, torch.float32).free_memory()

@@ -5,7 +5,10 @@ from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
+import torch
 from torch import Tensor
+
+FP8, FP8_MAX = torch.float8_e4m3fn, 448.0
 
 # (queries [rows, heads, head_dim], one layer's cache) -> [rows, heads, value_dim]
 AttendPaged = Callable[[Tensor, Tensor], Tensor]
@@ -61,6 +64,17 @@ class PagedAttention(Protocol):
 
 
 @dataclass(frozen=True)
+class Scaled:
+    """FP8 values, each row with the factor that restores it."""
+
+    values: Tensor  # [..., rows, width]
+    scales: Tensor  # float32 [..., rows, 1]
+
+
+Rows = Tensor | Scaled
+
+
+@dataclass(frozen=True)
 class Routing:
     """How a row's scores choose its experts."""
 
@@ -89,6 +103,7 @@ class Routes:
 class Experts:
     gate_up: Tensor  # [experts, 2 * inner, width]
     down: Tensor  # [experts, width, inner]
+    scales: tuple[Tensor, Tensor] | None = None  # of the two, if they are FP8; their inputs are not
 
 
 class Download(Protocol):

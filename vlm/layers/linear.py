@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from vlm.backends import Backend
+from vlm.backends.types import Rows, Scaled
 from vlm.layers.weights import Weights
 
 
@@ -16,6 +17,7 @@ class Linear:
     backend: Backend
     weight: Tensor  # [outputs, inputs]
     bias: Tensor | None = None
+    scales: Tensor | None = None  # [outputs, 1], if the weight is FP8
 
     @staticmethod
     def load(weights: Weights, inputs: int, outputs: int, bias: bool) -> "Linear":
@@ -53,9 +55,22 @@ class Linear:
         bias = None if self.bias is None else F.pad(self.bias, (0, outputs))
         return Linear(self.backend, F.pad(self.weight, (0, inputs, 0, outputs)), bias)
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def quantized(self) -> "Linear":
+        """In FP8 if the backend asks for that, unless tensor cores cannot take its sizes."""
+        if not self.backend.fp8_weights or any(size % 16 for size in self.weight.shape):
+            return self
+        weight = self.backend.quantize(self.weight)
+        return Linear(self.backend, weight.values, self.bias, weight.scales)
+
+    def __call__(self, x: Rows) -> Tensor:
+        if self.scales is not None:
+            return self.backend.linear_fp8(x, Scaled(self.weight, self.scales), self.bias)
+        assert isinstance(x, Tensor)
         return self.backend.linear(x, self.weight, self.bias)
 
-    def gated(self, x: Tensor) -> Tensor:
+    def gated(self, x: Rows) -> Rows:
         """SiLU of the first half of the outputs, times the second half."""
+        if self.scales is not None:
+            return self.backend.gated_linear_fp8(x, Scaled(self.weight, self.scales), self.bias)
+        assert isinstance(x, Tensor)
         return self.backend.gated_linear(x, self.weight, self.bias)

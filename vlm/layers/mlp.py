@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from vlm.backends.reference.backend import ACTIVATIONS
+from vlm.backends.types import Rows
 from vlm.errors import LoadError
 from vlm.layers.linear import Linear
 from vlm.layers.weights import Weights
@@ -30,7 +31,10 @@ class GatedMLP:
         down = Linear.load(weights / "down_proj", inner, width, bias).padded(inputs=spare)
         return GatedMLP(Linear.stack([half.padded(outputs=spare) for half in halves]), down)
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def quantized(self) -> "GatedMLP":
+        return GatedMLP(self.gate_up.quantized(), self.down.quantized())
+
+    def __call__(self, x: Rows) -> Tensor:
         return self.down(self.gate_up.gated(x))
 
 

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from vlm.backends import Backend
+from vlm.backends.types import Rows
+from vlm.layers.linear import Linear
 from vlm.layers.weights import Weights
 
 
@@ -30,3 +32,9 @@ class Norm:
     def add(self, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
         """The norm of x + residual, and that sum. It may overwrite `residual`."""
         return self.backend.norm(x, residual, self.weight, self.bias, self.eps)
+
+    def feed(self, linear: Linear, x: Tensor, residual: Tensor | None) -> tuple[Rows, Tensor]:
+        """Like `add`, in the form that `linear` takes fastest."""
+        if linear.scales is None or self.bias is not None:
+            return self.add(x, residual)
+        return self.backend.norm_fp8(x, residual, self.weight, self.eps)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from vlm.backends.types import Angles, AttendPaged
+from vlm.backends.types import Angles, AttendPaged, Rows
 from vlm.layers.linear import Linear
 from vlm.layers.norm import Norm
 from vlm.layers.weights import Weights
@@ -19,8 +19,10 @@ class Attention:
         shape = config.attention
         queries, keys = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
         sizes = {"q_proj": queries, "k_proj": keys, "v_proj": keys}
-        self.qkv = Linear.fused(weights, config.width, sizes, config.qkv_bias)
-        self.out = Linear.load(weights / "o_proj", queries, config.width, config.out_bias)
+        self.qkv = Linear.fused(weights, config.width, sizes, config.qkv_bias).quantized()
+        self.out = Linear.load(
+            weights / "o_proj", queries, config.width, config.out_bias
+        ).quantized()
         self._backend, self._head_dim, self._eps = weights.backend, shape.head_dim, config.norm_eps
         self._gains = None
         if config.qk_norm:
@@ -28,7 +30,7 @@ class Attention:
             self._gains = torch.stack([q] * shape.heads + [k] * shape.kv_heads)
 
     def __call__(
-        self, x: Tensor, angles: Angles, slots: Tensor, attend: AttendPaged, cache: Tensor
+        self, x: Rows, angles: Angles, slots: Tensor, attend: AttendPaged, cache: Tensor
     ) -> Tensor:
         qkv = self.qkv(x).unflatten(1, (-1, self._head_dim))
         if self._gains is not None:
@@ -52,20 +54,22 @@ class LatentAttention:
         if low := latent.query_rank:
             query = Linear.load(weights / "q_a_proj", width, low, bias)
             self._query_norm = Norm.rms(weights / "q_a_layernorm", low, _LATENT_EPS)
-            self.query_up = Linear.load(weights / "q_b_proj", low, queries, bias=False)
+            self.query_up = Linear.load(weights / "q_b_proj", low, queries, bias=False).quantized()
         else:
             query = Linear.load(weights / "q_proj", width, queries, bias=False)
         compress = Linear.load(weights / "kv_a_proj_with_mqa", width, shape.head_dim, bias)
-        self.qkv = Linear.stack([query, compress])
+        self.qkv = Linear.stack([query, compress]).quantized()
         self._gain = weights.take("kv_a_layernorm.weight", rank)
         up = weights.take("kv_b_proj.weight", heads * (plain + latent.value_dim), rank)
         up = up.view(heads, -1, rank)
         self._key_up, self._value_up = up[:, :plain], up[:, plain:].mT
-        self.out = Linear.load(weights / "o_proj", heads * latent.value_dim, width, config.out_bias)
+        self.out = Linear.load(
+            weights / "o_proj", heads * latent.value_dim, width, config.out_bias
+        ).quantized()
         self._backend, self._shape = weights.backend, shape
 
     def __call__(
-        self, x: Tensor, angles: Angles, slots: Tensor, attend: AttendPaged, cache: Tensor
+        self, x: Rows, angles: Angles, slots: Tensor, attend: AttendPaged, cache: Tensor
     ) -> Tensor:
         (heads, plain, rank), cached = self._key_up.shape, self._shape.head_dim
         qkv = self.qkv(x)

@@ -38,7 +38,7 @@ class Layer:
             self.mlp = Mixture(config.experts, config.width, weights / "mlp")
         else:
             sizes = config.width, config.mlp_width
-            self.mlp = GatedMLP.load(weights / "mlp", *sizes, config.mlp_bias)
+            self.mlp = GatedMLP.load(weights / "mlp", *sizes, config.mlp_bias).quantized()
         self.after_attention = norm("post_self_attn") if config.output_norms else None
         self.after_mlp = norm("post_mlp") if config.output_norms else None
 
@@ -46,8 +46,12 @@ class Layer:
         """All that follows attention. It uses up the first of `deep`, if any are left."""
         if self.after_attention:
             x = self.after_attention(x)
-        x, residual = self.mlp_norm.add(x, residual)
-        x = self.mlp(x)
+        if isinstance(self.mlp, Mixture):
+            x, residual = self.mlp_norm.add(x, residual)
+            x = self.mlp(x)
+        else:
+            rows, residual = self.mlp_norm.feed(self.mlp.gate_up, x, residual)
+            x = self.mlp(rows)
         if self.after_mlp:
             x = self.after_mlp(x)
         if deep:
@@ -69,7 +73,7 @@ class Decoder:
             self.head = Linear.load(head, config.width, config.vocab_size, bias=False)
         rates = np.array(rope.rates, np.float32)
         self.rotary = Rotary(body.backend, rates, rope.axes, rope.pairwise, rope.gain)
-        self._backend = body.backend
+        self._backend, self.layers_prefix = body.backend, (body / "layers").prefix
         self._prefill: tuple[Sequence[Tensor], RowPass] | None = None  # with the caches it writes
 
     def __call__(self, batch: ForwardBatch) -> Tensor:
@@ -94,8 +98,8 @@ class Decoder:
         x, cos, sin, slots, *deep = inputs
         angles, residual = Angles(cos, sin, self.config.rope.pairwise), None
         for layer, cache in zip(self.layers, caches, strict=True):
-            x, residual = layer.attention_norm.add(x, residual)
-            x = layer.attention(x, angles, slots, attends[0], cache)
+            rows, residual = layer.attention_norm.feed(layer.attention.qkv, x, residual)
+            x = layer.attention(rows, angles, slots, attends[0], cache)
             if layer is not self.layers[-1]:
                 x, residual = layer.finish(x, residual, deep)
         assert residual is not None

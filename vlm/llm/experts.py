@@ -17,10 +17,13 @@ class Mixture:
             bias = weights.in_float32().take("gate.e_score_correction_bias", config.count)
         self.router = Router(routing, weights.take("gate.weight", config.count, width), bias)
         self.experts = _load(weights / "experts", config.count, width, config.width)
+        if self._backend.fp8_weights:
+            first, second = map(self._backend.quantize, (self.experts.gate_up, self.experts.down))
+            self.experts = Experts(first.values, second.values, (first.scales, second.scales))
         self.shared, self._shared_gate = None, None
         if config.shared_width:
             scope = weights.either("shared_expert", "shared_experts")
-            self.shared = GatedMLP.load(scope, width, config.shared_width, bias=False)
+            self.shared = GatedMLP.load(scope, width, config.shared_width, bias=False).quantized()
         if config.gated_shared:
             self._shared_gate = Linear.load(weights / "shared_expert_gate", width, 1, bias=False)
 

@@ -97,19 +97,24 @@ class _Audit(_Listing):
         return torch.empty(shape, dtype=backend.dtype, device="meta")
 
 
-def audit(checkpoint: Checkpoint, stored: dict[str, tuple[int, ...]] | None) -> int:
+def audit(
+    checkpoint: Checkpoint, stored: dict[str, tuple[int, ...]] | None, fp8: bool = False
+) -> int:
     """Builds the model without memory, and returns its number of parameters.
+
+    With `fp8` those of the decoder's layers count for a half, since they take half the room.
 
     Raises LoadError unless the recipe takes exactly the `stored` names and shapes.
     """
     source = _Audit(stored)
-    build(checkpoint, source, Backend(torch.device("meta"), torch.float32))
+    model = build(checkpoint, source, Backend(torch.device("meta"), torch.float32))
     left, skipped = (x for x in source.shapes if x not in source.taken), tuple(source.skipped)
     unused = [x for x in left if not x.endswith(_DERIVED) and not x.startswith(skipped)]
     if unused:
         others = f" and {len(unused) - 1} more" if unused[1:] else ""
         raise LoadError(f"the model has no use for the checkpoint's tensor {unused[0]}{others}")
-    return sum(math.prod(shape) for shape in source.taken.values())
+    halved = model.decoder.layers_prefix if fp8 else ()
+    return sum(math.prod(shape) >> x.startswith(halved) for x, shape in source.taken.items())
 
 
 def build(checkpoint: Checkpoint, source: TensorSource, backend: Backend) -> Model:

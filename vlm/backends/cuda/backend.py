@@ -13,7 +13,7 @@ from torch import Tensor
 
 from vlm.backends.cuda.attention import SplitPaged
 from vlm.backends.cuda.graphs import Replayed
-from vlm.backends.cuda.kernels import heads, rowwise
+from vlm.backends.cuda.kernels import fp8, heads, rowwise
 from vlm.backends.cuda.kernels.experts import mix
 from vlm.backends.cuda.kernels.latent import TritonLatent
 from vlm.backends.cuda.kernels.matvec import matvec
@@ -23,6 +23,7 @@ from vlm.backends.cuda.kernels.rotary import rotate
 from vlm.backends.cuda.kernels.routing import route
 from vlm.backends.reference.backend import Backend
 from vlm.backends.types import (
+    FP8,
     Angles,
     AttendPacked,
     AttentionShape,
@@ -33,6 +34,8 @@ from vlm.backends.types import (
     Router,
     Routes,
     RowPass,
+    Rows,
+    Scaled,
 )
 
 log = logging.getLogger("vlm")
@@ -140,6 +143,35 @@ class CudaBackend(Backend):
     ) -> tuple[Tensor, Tensor]:
         return rowwise.norm(x, residual, weight, bias, eps)
 
+    def quantize(self, x: Tensor) -> Scaled:
+        return fp8.quantize(x, gated=False)
+
+    def norm_fp8(
+        self, x: Tensor, residual: Tensor | None, weight: Tensor, eps: float
+    ) -> tuple[Rows, Tensor]:
+        if len(x) == 1:
+            return self.norm(x, residual, weight, None, eps)
+        return fp8.norm(x, residual, weight, eps)
+
+    def linear_fp8(self, x: Rows, weight: Scaled, bias: Tensor | None) -> Tensor:
+        if isinstance(x, Tensor):
+            if len(x) == 1:  # only the weights' bytes matter, so the row keeps its precision
+                return fp8.matvec(x, weight, bias, gated=False)
+            x = self.quantize(x)
+        return self._scaled_product(x, weight, bias)
+
+    def gated_linear_fp8(self, x: Rows, weight: Scaled, bias: Tensor | None) -> Rows:
+        if isinstance(x, Tensor) and len(x) == 1:
+            return fp8.matvec(x, weight, bias, gated=True)
+        return fp8.quantize(self.linear_fp8(x, weight, bias), gated=True)
+
+    def _scaled_product(self, x: Scaled, weight: Scaled, bias: Tensor | None) -> Tensor:
+        # With a scale for each row, bfloat16 is the one output that every card's kernel has.
+        operands = x.values, weight.values.T, x.scales, weight.scales.T
+        bias = None if bias is None else bias.bfloat16()
+        out = torch._scaled_mm(*operands, bias, out_dtype=torch.bfloat16, use_fast_accum=True)
+        return out.to(self.dtype)
+
     def route(self, x: Tensor, router: Router) -> Routes:
         return route(x, router)
 
@@ -193,6 +225,7 @@ class CudaBackend(Backend):
         """Planning a batch is what makes it compile its kernels, the first time."""
         wanted = os.environ.get("VLM_ATTENTION") != "triton"
         known = (shape.head_dim, shape.latent) in ((128, 0), (256, 0), (576, 512))
+        known &= not (shape.latent and self.cache_dtype == FP8)
         if not (wanted and known and find_spec("flashinfer")):
             return False
         bounds = np.arange(3, dtype=np.int32)

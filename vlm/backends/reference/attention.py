@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor
 
-from vlm.backends.types import Angles, AttendPaged, AttentionShape, PagedLayout
+from vlm.backends.types import FP8, FP8_MAX, Angles, AttendPaged, AttentionShape, PagedLayout
 
 
 def rotate(x: Tensor, angles: Angles) -> Tensor:
@@ -23,6 +23,13 @@ def rotate(x: Tensor, angles: Angles) -> Tensor:
     turned[..., first] = a * cos - b * sin
     turned[..., second] = b * cos + a * sin
     return turned
+
+
+def store(cache: Tensor, slots: Tensor, x: Tensor) -> None:
+    """`cache` is [pages, page_size, heads, head_dim]. FP8 has no scale here, and saturates."""
+    if cache.dtype == FP8:
+        x = x.clamp(-FP8_MAX, FP8_MAX).to(FP8)
+    cache.flatten(0, 1)[slots] = x
 
 
 def attend_packed(qkv: Tensor, angles: Angles | None, lengths: list[int]) -> Tensor:
@@ -69,7 +76,7 @@ class ReferencePaged:
         outputs = []
         for group in self._groups:
             b = len(group.pages)
-            kv = cache.index_select(1, group.pages.flatten())
+            kv = cache.index_select(1, group.pages.flatten()).to(queries.dtype)
             kv = rearrange(kv, "kv (b p) s h d -> kv b h (p s) d", b=b)
             q = rearrange(queries[group.rows], "(b n) h d -> b h n d", b=b)
             out = F.scaled_dot_product_attention(

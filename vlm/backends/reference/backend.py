@@ -9,9 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from vlm.backends.reference.attention import ReferencePaged, attend_packed, rotate
+from vlm.backends.reference.attention import ReferencePaged, attend_packed, rotate, store
 from vlm.backends.reference.experts import choose, mix
 from vlm.backends.types import (
+    FP8,
+    FP8_MAX,
     Angles,
     AttendPacked,
     AttentionShape,
@@ -21,7 +23,10 @@ from vlm.backends.types import (
     Router,
     Routes,
     RowPass,
+    Rows,
+    Scaled,
 )
+from vlm.errors import LoadError
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
@@ -49,6 +54,14 @@ class Backend:
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device, self.dtype = device, dtype
         self.is_gpu = device.type == "cuda"
+        self.fp8_weights, self.cache_dtype = False, dtype  # the decoder's; `use_fp8` changes them
+
+    def use_fp8(self, weights: bool, cache: bool) -> None:
+        """Call it before the model is built. A CPU only emulates FP8, saving memory and no time."""
+        if (weights or cache) and self.is_gpu and torch.cuda.get_device_capability() < (8, 9):
+            flag = "--quantization" if weights else "--kv-cache-dtype"
+            raise LoadError(f"the {self.name} has no FP8; {flag} fp8 needs Ada, Hopper or later")
+        self.fp8_weights, self.cache_dtype = weights, FP8 if cache else self.dtype
 
     # The device
 
@@ -139,6 +152,26 @@ class Backend:
         scaled = wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)
         return weight * scaled.to(x.dtype), total
 
+    # FP8. Where these return Rows, a backend may leave them unquantized.
+
+    def quantize(self, x: Tensor) -> Scaled:
+        wide = x.float()
+        scales = wide.abs().amax(-1, keepdim=True).clamp_min(1e-12) / FP8_MAX
+        return Scaled((wide / scales).to(FP8), scales)
+
+    def norm_fp8(
+        self, x: Tensor, residual: Tensor | None, weight: Tensor, eps: float
+    ) -> tuple[Rows, Tensor]:
+        return self.norm(x, residual, weight, None, eps)
+
+    def linear_fp8(self, x: Rows, weight: Scaled, bias: Tensor | None) -> Tensor:
+        x = x if isinstance(x, Scaled) else self.quantize(x)
+        out = F.linear(x.values.float(), weight.values.float()) * x.scales * weight.scales.T
+        return (out if bias is None else out + bias).to(self.dtype)
+
+    def gated_linear_fp8(self, x: Rows, weight: Scaled, bias: Tensor | None) -> Rows:
+        return self.gate(self.linear_fp8(x, weight, bias))
+
     # Experts
 
     def route(self, x: Tensor, router: Router) -> Routes:
@@ -162,10 +195,10 @@ class Backend:
 
         `qkv` is [rows, heads + 2 * kv_heads, head_dim].
         """
-        kv_heads, flat = cache.shape[3], cache.flatten(1, 2)
+        kv_heads = cache.shape[3]
         turned = rotate(qkv[:, :-kv_heads], angles)
-        flat[0].index_copy_(0, slots, turned[:, -kv_heads:])
-        flat[1].index_copy_(0, slots, qkv[:, -kv_heads:])
+        store(cache[0], slots, turned[:, -kv_heads:])
+        store(cache[1], slots, qkv[:, -kv_heads:])
         return turned[:, :-kv_heads]
 
     def store_latent(
@@ -186,7 +219,7 @@ class Backend:
         rank = len(gain)
         latent = self.norm(kv[:, None, :rank], None, gain, None, eps)[0]
         key = torch.cat([latent, rotate(kv[:, None, rank:], angles)], dim=-1)
-        cache.flatten(0, 2).index_copy_(0, slots, key)
+        store(cache[0], slots, key)
         queries[..., rank:] = rotate(q, angles)
 
     def paged_attention(

@@ -24,10 +24,16 @@ def choose(logits: Tensor, routing: Routing, bias: Tensor | None) -> Routes:
 
 
 def mix(x: Tensor, routes: Routes, experts: Experts) -> Tensor:
+    def product(rows: Tensor, expert: int, which: int) -> Tensor:
+        matrix = (experts.gate_up, experts.down)[which][expert]
+        if experts.scales:
+            matrix = (matrix.float() * experts.scales[which][expert]).to(rows.dtype)
+        return F.linear(rows, matrix)
+
     out = torch.zeros_like(x, dtype=torch.float32)
     for expert in routes.ids.unique().tolist():
         rows, ranks = torch.where(routes.ids == expert)
-        gate, up = F.linear(x[rows], experts.gate_up[expert]).chunk(2, dim=-1)
-        made = F.linear(F.silu(gate) * up, experts.down[expert])
+        gate, up = product(x[rows], expert, 0).chunk(2, dim=-1)
+        made = product(F.silu(gate) * up, expert, 1)
         out.index_add_(0, rows, made * routes.shares[rows, ranks, None])
     return out.to(x.dtype)

@@ -54,6 +54,7 @@ def _group(
 def _product(
     x: tl.tensor,
     weights: tl.tensor,
+    scales: tl.tensor,
     out: tl.tensor,
     ids: tl.tensor,
     order: tl.tensor,
@@ -102,7 +103,9 @@ def _product(
     for at in range(0, INPUTS, DEPTH):
         inside = depth < (DEPTH if INPUTS % DEPTH == 0 else INPUTS - at)
         a = tl.load(x + at, present[:, None] & inside[None, :], 0.0)
-        sums = tl.dot(a, tl.load(weights + at, inside[:, None], 0.0), sums)
+        sums = tl.dot(a, tl.load(weights + at, inside[:, None], 0.0).to(a.dtype), sums)
+    if scales is not None:
+        sums *= tl.load(scales + expert * OUTPUTS + stored)[None, :]
 
     width: tl.constexpr = OUTPUTS // 2 if GATED else OUTPUTS
     if GATED:
@@ -145,9 +148,10 @@ def mix(x: Tensor, routes: Routes, experts: Experts, shared: Callable[[], Tensor
         blocks = min(pairs, pairs // tiling.pairs + count)
 
     def product(x: Tensor, weights: Tensor, gated: bool) -> Tensor:
+        scales = experts.scales[not gated] if experts.scales else None
         out, (_, outputs, inputs) = x.new_empty(pairs, inner if gated else width), weights.shape
         _product[(blocks * -(-outputs // tiling.columns),)](
-            *(x, weights, out, routes.ids, order, counts, rows),
+            *(x, weights, scales, out, routes.ids, order, counts, rows),
             *(count, 1 << (count - 1).bit_length(), chosen, outputs, inputs, gated, *tiling[:3]),
             num_warps=tiling.warps,
             num_stages=tiling.stages,

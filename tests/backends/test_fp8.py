@@ -1,0 +1,152 @@
+"""FP8: the reference backend's emulation, and the kernels against it."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from tests.support.backbones import write_backbone
+from tests.support.kernels import DEVICE, GPU, fast_backend, random, reference_backend, wide
+from tests.support.pictures import user
+from tests.support.rig import Rig
+from vlm.backends import Backend
+from vlm.backends.types import FP8, Experts, Routes
+from vlm.checkpoint import Checkpoint
+from vlm.errors import LoadError
+from vlm.models.loader import audit
+
+reference = reference_backend()
+
+
+@pytest.fixture
+def fast():
+    if GPU and torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("this card has no FP8")
+    torch.manual_seed(0)
+    return fast_backend()
+
+
+def restored(rows):
+    return rows.values.float() * rows.scales
+
+
+def error(ours, exact):
+    """Of the worst row, relative to its size."""
+    return float(((ours.float() - exact).norm(dim=-1) / exact.norm(dim=-1)).max())
+
+
+def assert_quantizes(ours, exact):
+    torch.testing.assert_close(ours.scales, exact.abs().amax(-1, True) / 448, rtol=1e-3, atol=0)
+    assert ours.values.dtype == FP8
+    assert error(restored(ours), exact) < 0.04  # three bits of mantissa give 0.027
+
+
+def uneven(rows, width):
+    """Rows that no single scale would suit."""
+    return random(rows, width) * torch.logspace(-4, 2, rows, device=DEVICE).to(random(1))[:, None]
+
+
+@pytest.mark.parametrize("width", [3584, 4096, 18944, 48])
+def test_quantize(fast, width):
+    x = uneven(4, width)
+    assert_quantizes(reference.quantize(x), wide(x))
+    assert_quantizes(fast.quantize(x), wide(x))
+
+
+def test_a_row_of_zeros_stays_zero(fast):
+    for backend in (reference, fast):
+        assert restored(backend.quantize(random(2, 64) * 0)).count_nonzero() == 0
+
+
+@pytest.mark.parametrize("adds", [False, True])
+def test_norm(fast, adds):
+    x, gain, residual = random(3, 3584), random(3584), random(3, 3584) if adds else None
+    normed, total = reference.norm(wide(x), wide(residual), wide(gain), None, 1e-6)
+    ours, our_total = fast.norm_fp8(x, residual, gain, 1e-6)
+    assert_quantizes(ours, normed)
+    assert error(our_total, total) < 0.01
+
+
+def test_gate(fast):
+    from vlm.backends.cuda.kernels.fp8 import quantize
+
+    x = random(3, 2 * 18944)
+    assert_quantizes(quantize(x, gated=True), reference.gate(wide(x)))
+
+
+@pytest.mark.parametrize("gated", [False, True])
+@pytest.mark.parametrize(("inputs", "biased"), [(1104, True), (8208, False)])
+def test_a_single_row(fast, gated, inputs, biased):
+    x, weight = random(1, inputs), reference.quantize(random(32, inputs) * inputs**-0.5)
+    bias = random(32) if biased else None
+    exact = F.linear(wide(x), restored(weight), wide(bias))
+    ours = (fast.gated_linear_fp8 if gated else fast.linear_fp8)(x, weight, bias)
+    assert error(ours, reference.gate(exact) if gated else exact) < 0.01
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [2, 37, 700])
+def test_many_rows(fast, rows):
+    x, weight, bias = uneven(rows, 3584), fast.quantize(uneven(512, 3584)), random(512)
+    exact = reference.linear_fp8(fast.quantize(x), weight, wide(bias))
+    assert error(fast.linear_fp8(x, weight, bias), exact) < 0.02
+
+
+@pytest.mark.parametrize("rows", [1, 40, *([300] if GPU else [])])
+def test_experts(fast, rows):
+    first, second = map(reference.quantize, (random(4, 160, 144) / 12, random(4, 144, 80) / 9))
+    experts = Experts(first.values, second.values, (first.scales, second.scales))
+    x, best = random(rows, 144), torch.rand(rows, 4, device=DEVICE).topk(2)
+    routes = Routes(best.indices.int(), best.values)
+    exact = reference.mix(wide(x), routes, Experts(restored(first), restored(second)), None)
+    assert error(reference.mix(wide(x), routes, experts, None), exact) < 1e-5
+    assert error(fast.mix(x, routes, experts, None), exact) < 0.02
+
+
+@pytest.mark.parametrize(("weights", "flag"), [(True, "quantization"), (False, "kv-cache-dtype")])
+def test_a_card_without_it_is_refused_by_name(monkeypatch, weights, flag):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (8, 0))
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "NVIDIA A100")
+    with pytest.raises(LoadError, match=f"A100 has no FP8; --{flag} fp8"):
+        Backend(torch.device("cuda"), torch.bfloat16).use_fp8(weights, not weights)
+
+
+def run(monkeypatch, folder, backend, weights, cache):
+    """The rig, and its logits over a forced reply."""
+    backend.use_fp8(weights, cache)
+    monkeypatch.setattr("vlm.runtime.worker.open_backend", lambda *_: backend)
+    rig = Rig(folder, str(backend.device), seats=2, kv_tokens=512)
+    job = rig.prepare([user("What is the quick brown fox?")], logit_bias={70: 100})
+    return rig, torch.cat([result.logits for result in rig.run(job) + rig.run(job, job)])
+
+
+def typical_error(ours, exact):
+    return float(((ours - exact).norm(dim=-1) / exact.norm(dim=-1)).median())
+
+
+@pytest.mark.parametrize("kind", ["llama", "deepseek_v3"])
+def test_an_emulated_model_is_smaller_and_close(tmp_path, monkeypatch, kind):
+    folder = write_backbone(tmp_path, kind)
+    _, exact = run(monkeypatch, folder, reference_backend(), False, False)
+    rig, ours = run(monkeypatch, folder, Backend(DEVICE, torch.float32), True, False)
+    layer = rig.model.decoder.layers[0]
+    linears = layer.attention.qkv, layer.attention.out, layer.mlp.gate_up, layer.mlp.down
+    assert {each.weight.dtype for each in linears} == {FP8}
+    assert 0.01 < typical_error(ours, exact) < 0.3
+    whole, ends = audit(Checkpoint(folder), None), 2 * 384 * 96 + 96
+    assert audit(Checkpoint(folder), None, fp8=True) == (whole - ends) // 2 + ends
+
+    rig, ours = run(monkeypatch, folder, Backend(DEVICE, torch.float32), False, True)
+    assert rig.runner._caches[0].dtype == FP8
+    assert 0.01 < typical_error(ours, exact) < 0.3
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("weights", "cache"), [(True, False), (False, True)])
+@pytest.mark.parametrize("kind", ["llama", "deepseek_v3"])
+def test_a_model_loses_no_more_than_its_emulation(fast, tmp_path, monkeypatch, kind, weights, cache):
+    monkeypatch.setenv("VLM_ATTENTION", "triton")
+    folder = write_backbone(tmp_path, kind, **{"head_dim": 128} if kind == "llama" else {})
+    _, exact = run(monkeypatch, folder, reference_backend(), False, False)
+    _, emulated = run(monkeypatch, folder, Backend(DEVICE, torch.bfloat16), weights, cache)
+    _, ours = run(monkeypatch, folder, fast, weights, cache)
+    assert typical_error(ours, exact) < 1.5 * typical_error(emulated, exact)

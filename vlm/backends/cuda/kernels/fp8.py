@@ -1,0 +1,143 @@
+"""Quantizing rows to FP8 on the way out of a norm or a gate, and FP8 weights on a single row."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from vlm.backends.types import FP8, FP8_MAX, Scaled
+
+_MOST = tl.constexpr(FP8_MAX)
+
+
+@triton.jit
+def _scale(largest: tl.tensor, scales: tl.tensor) -> tl.tensor:
+    """Stores this row's scale, and returns its inverse."""
+    scale = tl.maximum(largest, 1e-12) / _MOST
+    tl.store(scales + tl.program_id(0), scale)
+    return 1 / scale
+
+
+@triton.jit
+def _norm(
+    x: tl.tensor,
+    residual: tl.tensor,
+    weight: tl.tensor,
+    out: tl.tensor,
+    scales: tl.tensor,
+    eps: float,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    columns = tl.arange(0, BLOCK)
+    cells, inside = tl.program_id(0).to(tl.int64) * WIDTH + columns, columns < WIDTH
+    row = tl.load(x + cells, inside, 0.0).to(tl.float32)
+    if residual is not None:
+        row += tl.load(residual + cells, inside, 0.0).to(tl.float32)
+        tl.store(residual + cells, row, inside)
+    row *= tl.rsqrt(tl.sum(row * row) / WIDTH + eps) * tl.load(weight + columns, inside, 0.0)
+    tl.store(out + cells, row * _scale(tl.max(tl.abs(row)), scales), inside)
+
+
+def norm(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> tuple[Scaled, Tensor]:
+    x = x.contiguous()
+    residual = None if residual is None else residual.contiguous()
+    out, width = _empty(x, x.shape[1]), x.shape[1]
+    block = 1 << (width - 1).bit_length()
+    _norm[(len(x),)](
+        x, residual, weight, out.values, out.scales, eps, width, block, num_warps=_warps(block)
+    )
+    return out, x if residual is None else residual
+
+
+@triton.jit
+def _read(x: tl.tensor, columns: tl.tensor, WIDTH: tl.constexpr, GATED: tl.constexpr) -> tl.tensor:
+    part = tl.load(x + columns, columns < WIDTH, 0.0).to(tl.float32)
+    if GATED:
+        part *= tl.sigmoid(part) * tl.load(x + WIDTH + columns, columns < WIDTH, 0.0)
+    return part
+
+
+@triton.jit
+def _quantize(
+    x: tl.tensor,
+    out: tl.tensor,
+    scales: tl.tensor,
+    WIDTH: tl.constexpr,
+    GATED: tl.constexpr,
+    MAIN: tl.constexpr,
+    REST: tl.constexpr,
+) -> None:
+    """A row stays in registers, in two parts, so that 18944 need not be padded to 32768."""
+    row = tl.program_id(0).to(tl.int64)
+    x += row * WIDTH * (2 if GATED else 1)
+    out += row * WIDTH
+    main, rest = tl.arange(0, MAIN), MAIN + tl.arange(0, REST)
+    first, second = _read(x, main, WIDTH, GATED), _read(x, rest, WIDTH, GATED)
+    inverse = _scale(tl.maximum(tl.max(tl.abs(first)), tl.max(tl.abs(second))), scales)
+    tl.store(out + main, first * inverse)
+    tl.store(out + rest, second * inverse, rest < WIDTH)
+
+
+def quantize(x: Tensor, gated: bool) -> Scaled:
+    width = x.shape[-1] // 2 if gated else x.shape[-1]
+    out, main = _empty(x, width), 1 << ((width - 1).bit_length() - 1)
+    rest = 1 << (width - main - 1).bit_length()
+    _quantize[(out.scales.numel(),)](
+        x.contiguous(), out.values, out.scales, width, gated, main, rest, num_warps=_warps(main)
+    )
+    return out
+
+
+def _empty(x: Tensor, width: int) -> Scaled:
+    rows = x.shape[:-1]
+    return Scaled(x.new_empty(*rows, width, dtype=FP8), x.new_empty(*rows, 1, dtype=torch.float32))
+
+
+def _warps(block: int) -> int:
+    return min(max(block // 512, 1), 16)
+
+
+@triton.jit
+def _matvec(
+    x: tl.tensor,
+    weight: tl.tensor,
+    scales: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    INPUTS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    GATED: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    index = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    rows = index // 2 + index % 2 * OUTPUTS if GATED else index
+    weight += rows.to(tl.int64)[:, None] * INPUTS
+    sums = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for at in range(0, INPUTS, COLUMNS):
+        # A thread takes as many weights as inputs, or a tile would go through shared memory.
+        columns = tl.max_contiguous(at + tl.arange(0, COLUMNS), 8)[None, :]
+        tile = tl.load(weight + columns, columns < INPUTS, 0.0, eviction_policy="evict_first")
+        sums += tile.to(tl.float32) * tl.load(x + columns, columns < INPUTS, 0.0).to(tl.float32)
+    result = tl.sum(sums, 1) * tl.load(scales + rows)
+    if bias is not None:
+        result += tl.load(bias + rows).to(tl.float32)
+    if GATED:
+        gate, up = tl.split(tl.reshape(result, (ROWS // 2, 2)))
+        result = gate * tl.sigmoid(gate) * up
+        index = tl.program_id(0) * (ROWS // 2) + tl.arange(0, ROWS // 2)
+    tl.store(out + index, result)
+
+
+def matvec(x: Tensor, weight: Scaled, bias: Tensor | None, gated: bool) -> Tensor:
+    """Both of the weight's sizes are multiples of 16."""
+    count, inputs = weight.values.shape
+    rows, columns = 8, 1024 if inputs <= 8192 else 2048
+    out = x.new_empty(1, count // 2 if gated else count)
+    _matvec[(count // rows,)](
+        *(x.contiguous(), weight.values, weight.scales, bias, out),
+        *(inputs, out.shape[1], gated, rows, columns),
+        num_warps=columns // 256,
+    )
+    return out

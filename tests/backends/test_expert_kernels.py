@@ -75,6 +75,11 @@ def test_experts(fast, rows, count, shared):
     assert_close(ours, expected)
 
 
+def test_quick_gelu(fast):
+    x = random(3, 1100) * 3
+    assert_close(fast.activate(x, "quick_gelu"), reference.activate(wide(x), "quick_gelu"))
+
+
 @pytest.mark.parametrize("dim", [128, 80])
 def test_norm_heads(fast, dim):
     qkv, gains = random(3, 13, dim), random(11, dim)

@@ -14,6 +14,7 @@ from torch import Tensor
 from vlm.backends.cuda.attention import SplitPaged
 from vlm.backends.cuda.graphs import Replayed
 from vlm.backends.cuda.kernels import fp8, heads, rowwise
+from vlm.backends.cuda.kernels.activations import quick_gelu
 from vlm.backends.cuda.kernels.experts import mix
 from vlm.backends.cuda.kernels.latent import TritonLatent
 from vlm.backends.cuda.kernels.matvec import matvec
@@ -137,6 +138,9 @@ class CudaBackend(Backend):
 
     def gate(self, x: Tensor) -> Tensor:
         return rowwise.gate(x)
+
+    def activate(self, x: Tensor, name: str) -> Tensor:
+        return quick_gelu(x) if name == "quick_gelu" else super().activate(x, name)
 
     def norm(
         self, x: Tensor, residual: Tensor | None, weight: Tensor, bias: Tensor | None, eps: float

@@ -1,0 +1,77 @@
+"""What FP8 costs SmolVLM2, on the reference backend: python -m tests.support.fp8_quality PICTURE...
+
+The float32 model answers two questions on each picture. Each variant then reads the same prompts
+and answers, and its predictions of the answers' tokens are compared with float32's.
+"""
+
+import sys
+from pathlib import Path
+
+import numpy as np
+import torch
+from huggingface_hub import snapshot_download
+
+from tests.support.checkpoints import SMOLVLM2
+from tests.support.pictures import user
+from tests.support.rig import Rig
+from vlm.backends import Backend
+from vlm.backends.types import PagedLayout
+from vlm.checkpoint import Checkpoint
+from vlm.llm.batch import ForwardBatch
+from vlm.models.loader import StoredTensors, build
+
+QUESTIONS = ["Describe this picture in detail.", "What text or objects can you see? List them."]
+VARIANTS = {  # dtype, FP8 weights, FP8 cache
+    "float32": (torch.float32, False, False),
+    "bfloat16": (torch.bfloat16, False, False),
+    "--quantization fp8": (torch.float32, True, False),
+    "--kv-cache-dtype fp8": (torch.float32, False, True),
+    "both": (torch.float32, True, True),
+}
+
+
+def answers(folder, pictures):
+    """For each question: the prompt's and the answer's ids, the features, the answer's length."""
+    rig = Rig(folder, seats=32, length=512)
+    for picture in pictures:
+        options = {"detail": "low", "max_tokens": 96, "ignore_eos": False}
+        jobs = [rig.prepare([user(picture, question)], **options) for question in QUESTIONS]
+        features = rig.model.tower(list(jobs[0].prompt.items))
+        for job, result in zip(jobs, rig.run(*jobs), strict=True):
+            ids = torch.tensor([*job.prompt.token_ids, *result.tokens])
+            yield ids, [(job.prompt.spans[0].start, features)], len(result.tokens)
+
+
+def predictions(backend, decoder, ids, features, count):
+    rows, shape = len(ids) - 1, decoder.config.attention
+    layout = PagedLayout(*map(np.array, ([0, rows], [0, 1], [0], [rows])), decodes=0)
+    caches = [
+        torch.zeros(shape.cache_shape(1, rows), dtype=backend.cache_dtype) for _ in decoder.layers
+    ]
+    attend, slots = backend.paged_attention(shape, rows).plan(layout), torch.arange(rows)
+    batch = ForwardBatch(ids[:-1], slots.expand(3, -1), slots, caches, attend, features)
+    return decoder.head(decoder(batch)[-count:]).float().log_softmax(-1)
+
+
+@torch.inference_mode()
+def main(pictures):
+    folder = Path(snapshot_download(SMOLVLM2, allow_patterns=["*.json", "model.safetensors"]))
+    cases, checkpoint, exact = list(answers(folder, pictures)), Checkpoint(folder), None
+    tokens = torch.cat([ids[-count:] for ids, _, count in cases])
+    print(f"{len(cases)} answers, {len(tokens)} tokens")
+    for name, (dtype, weights, cache) in VARIANTS.items():
+        backend = Backend(torch.device("cpu"), dtype)
+        backend.use_fp8(weights, cache)
+        decoder = build(checkpoint, StoredTensors(checkpoint), backend).decoder
+        logs = torch.cat([predictions(backend, decoder, *case) for case in cases])
+        exact = logs if exact is None else exact
+        print(
+            f"{name:22} same first choice {(logs.argmax(1) == tokens).float().mean():.1%}, "
+            f"KL {(exact.exp() * (exact - logs)).sum(1).mean():.4f} nats, "
+            f"perplexity {logs.gather(1, tokens[:, None]).mean().neg().exp():.3f}",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    main(map(Path, sys.argv[1:]))

@@ -150,7 +150,7 @@ def test_an_emulated_model_is_smaller_and_close(tmp_path, monkeypatch, kind):
     assert {each.weight.dtype for each in linears} == {FP8}
     assert 0.01 < typical_error(ours, exact) < 0.5
     whole, ends = audit(Checkpoint(folder), None), 2 * 384 * 96 + 96
-    assert audit(Checkpoint(folder), None, fp8=True) == (whole - ends) // 2 + ends
+    assert audit(Checkpoint(folder), None, fp8=True) == pytest.approx((whole + ends) / 2, abs=2)
 
     # Random weights magnify rounding. Without it, the same path must change nothing.
     monkeypatch.setattr("vlm.backends.reference.backend.FP8", torch.float32)

@@ -229,7 +229,7 @@ class CudaBackend(Backend):
         """Planning a batch is what makes it compile its kernels, the first time."""
         wanted = os.environ.get("VLM_ATTENTION") != "triton"
         known = (shape.head_dim, shape.latent) in ((128, 0), (256, 0), (576, 512))
-        known &= not (shape.latent and self.cache_dtype == FP8)
+        known &= self.cache_dtype != FP8  # Triton's kernels read that
         if not (wanted and known and find_spec("flashinfer")):
             return False
         bounds = np.arange(3, dtype=np.int32)

@@ -3,6 +3,7 @@
 import base64
 
 import pytest
+from PIL import Image
 
 from tests.processors.media import drawn
 from tests.support.pictures import user
@@ -49,3 +50,11 @@ def test_a_recording_and_a_soundtrack(smol, shared):
     assert "young man" in heard.media[0].transcript
     assert plain.media[0].transcript is None
     assert heard.usage.prompt_tokens > plain.usage.prompt_tokens + 10
+
+
+@pytest.mark.parametrize("size", [(1, 1), (2000, 5), (700, 15000)])
+def test_odd_shapes_and_typed_placeholders(smol, size):
+    picture = Image.new("RGB", size, "red")
+    reply = smol.ask("<image><video><end_of_utterance>", picture, max_tokens=1)
+    assert [(seen.size, seen.tokens) for seen in reply.media] == [(size, 64)]
+    assert reply.usage.completion_tokens == 1

@@ -13,6 +13,7 @@ from vlm import InvalidInput
 from vlm.checkpoint import Checkpoint
 from vlm.engine.frontend import Frontend
 from vlm.engine.transcriber import Transcriber, Transcript
+from vlm.errors import TooLong
 from vlm.processors.base import Processor
 from vlm.processors.media.movie import Movie
 from vlm.processors.media.policy import MediaPolicy
@@ -158,7 +159,7 @@ def test_a_transcript_that_cannot_fit_is_not_finished(prepare, monkeypatch):
     monkeypatch.setattr(Transcriber, "_find", lambda _: "")
     monkeypatch.setattr(Transcriber, "_ask", answer)
     bursts = drawn.recording(np.tile(np.concatenate([drawn.tone(1), np.zeros(8000)]), 100))
-    with pytest.raises(InvalidInput, match=r"transcript passed \d+ tokens"):
+    with pytest.raises(TooLong, match=r"transcript passed \d+ tokens"):
         prepare(part("audio_url", bursts), context=90, transcriber="scripted")
     assert len(asked) == 1
 
@@ -206,7 +207,7 @@ def test_a_given_rate_is_kept_or_refused(prepare):
     (seen,) = prepare(video(fps=10)).media
     assert len(seen.frame_times) == 100
     assert seen.seen_size < seen.size
-    with pytest.raises(InvalidInput, match=r"100 frames at .* lower fps"):
+    with pytest.raises(TooLong, match=r"100 frames at .* lower fps"):
         prepare(video(fps=10), context=1000)
 
 
@@ -215,7 +216,7 @@ def test_the_budget_is_checked_before_any_pixel_is_decoded(prepare, monkeypatch)
     monkeypatch.setattr(Movie, "extract", lambda *_: pytest.fail("decoded"))
     with pytest.raises(InvalidInput, match=r"prompt has \d+ tokens.* holds 300"):
         prepare(PICTURE, PICTURE, video(), context=300)
-    with pytest.raises(InvalidInput, match="media up to here"):
+    with pytest.raises(TooLong, match="media up to here"):
         prepare(*[PICTURE] * 100, min_pixels=10_000_000)
 
 

@@ -13,7 +13,7 @@ import msgspec
 
 from vlm.engine.pool import Pool, Stage
 from vlm.engine.transcriber import Transcriber
-from vlm.errors import InvalidInput
+from vlm.errors import InvalidInput, TooLong
 from vlm.inputs import MediaItem, SeenMedia
 from vlm.processors.base import LazyItem, Processor, Room, View
 from vlm.processors.media.policy import MediaPolicy
@@ -37,7 +37,7 @@ def blaming(part: MediaPart) -> Iterator[None]:
     try:
         yield
     except InvalidInput as error:
-        raise InvalidInput(f"{part.where}: {error}", part.where) from None
+        raise type(error)(f"{part.where}: {error}", part.where) from None
 
 
 @dataclass
@@ -56,7 +56,7 @@ class _Tally:
             self.tokens += tokens
         self.policy.check_items(self.items)
         if self.tokens > self.context + 65536:  # short of that, the prompt's exact length is told
-            raise InvalidInput(
+            raise TooLong(
                 f"the media up to here take {self.tokens} tokens, but the context holds "
                 f"{self.context}; send less, or lower max_pixels or detail"
             )
@@ -183,7 +183,7 @@ class MediaOpener:
 
         def count(text: str) -> None:
             if (tokens := self._count_tokens(text)) > tally.context:
-                raise InvalidInput(
+                raise TooLong(
                     f"its transcript passed {tokens} tokens, but the context holds "
                     f"{tally.context}; set start and end"
                 )

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from PIL import Image
 
-from vlm.errors import InvalidInput
+from vlm.errors import TooLong
 from vlm.inputs import MediaItem, SeenMedia
 from vlm.processors.base import LazyItem, Room, Size, digest_of
 from vlm.processors.media.video import Video
@@ -74,7 +74,7 @@ def plan(video: Video, options: MediaOptions, room: Room, rules: VideoRules, siz
     slices = math.ceil(len(frames) / rules.group)
     size, tokens = sizer(max(_SMALLEST, room.aim // slices - rules.text_tokens))
     if slices * tokens > room.most:
-        raise InvalidInput(
+        raise TooLong(
             f"{len(frames)} frames at {size[0]}x{size[1]} take {slices * tokens} tokens, but the "
             f"context has room for {room.most}; lower fps or max_frames, or set start and end"
         )

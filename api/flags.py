@@ -19,6 +19,10 @@ def add_engine_flags(parser: ArgumentParser) -> None:
     add("--served-model-name", metavar="NAME", help="what clients call it (default: --model)")
     add("--device", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
     add("--dtype", choices=get_args(DType), help="of weights and cache (default: auto)")
+    add("--quantization", choices=["fp8"], help="of the decoder, at load; Ada or later on a GPU")
+    add(
+        "--kv-cache-dtype", choices=["auto", "fp8"], help="fp8 holds twice the tokens, less exactly"
+    )
     add("--max-model-len", type=int, metavar="TOKENS", help="the context: prompt and reply")
     add("--max-running", type=int, metavar="N", help="requests at once (GPU 256, CPU 16)")
     add("--max-memory", metavar="SIZE", help="the most of the device's memory to use, as 24GB")

@@ -17,6 +17,8 @@ class EngineOptions(TypedDict, total=False):
     served_model_name: str | None
     device: str
     dtype: DType
+    quantization: Literal["fp8"] | None
+    kv_cache_dtype: Literal["auto", "fp8"]
     max_model_len: Annotated[int, Meta(ge=2, le=2**31)] | None
     max_running: Annotated[int, Meta(ge=1, le=4096)] | None
     max_memory: str | int | None
@@ -54,6 +56,8 @@ class EngineConfig(Struct, frozen=True):
     served_model_name: str | None = None
     device: str = "auto"
     dtype: DType = "auto"
+    quantization: Literal["fp8"] | None = None
+    kv_cache_dtype: Literal["auto", "fp8"] = "auto"
     max_model_len: int | None = None
     max_running: int | None = None
     max_memory: int | None = None  # bytes

@@ -30,9 +30,9 @@ def attached(body):
 
 
 class ScriptedApi:
-    def __init__(self, port=0):
+    def __init__(self):
         self.reset()
-        listener = socket.create_server(("127.0.0.1", port))
+        listener = socket.create_server(("127.0.0.1", 0))
         self.url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         app = FastAPI()
         app.get("/v1/models")(self._models)
@@ -64,6 +64,8 @@ class ScriptedApi:
             error = {"message": "the prompt is too long", "code": "context_length_exceeded"}
             return JSONResponse({"error": error}, 400)
         script = self.script(body) if callable(self.script) else self.script
+        if not body.get("stream"):
+            return {"choices": [{"message": {"role": "assistant", "content": script.text}}]}
         return StreamingResponse(self._events(script), media_type="text/event-stream")
 
     async def _events(self, script):

@@ -1,13 +1,15 @@
 """The gallery's rows, and the files that they are downloaded as."""
 
-import csv
 import io
 import json
+import re
 import zipfile
 from collections.abc import Callable
-from pathlib import PureWindowsPath
 
 from msgspec import Struct
+
+from vlm.batch.sidecars import sidecar_name, sidecar_text
+from vlm.batch.tables import csv_line
 
 
 class Row(Struct, omit_defaults=True):
@@ -29,13 +31,8 @@ def _values(row: Row) -> tuple[str | None, ...]:
 
 
 def _csv(rows: list[Row]) -> bytes:
-    writer = csv.writer(file := io.StringIO())
-    writer.writerows([_COLUMNS, *([safe_cell(v or "") for v in _values(row)] for row in rows)])
-    return file.getvalue().encode("utf-8-sig")  # without the mark, Excel misreads accents
-
-
-def safe_cell(text: str) -> str:
-    return "'" + text if text.startswith(tuple("=+-@\t\r")) else text
+    lines = map(csv_line, [_COLUMNS, *map(_values, rows)])
+    return "".join(lines).encode("utf-8-sig")  # without the mark, Excel misreads accents
 
 
 def _jsonl(rows: list[Row]) -> bytes:
@@ -49,11 +46,11 @@ def _zip(rows: list[Row]) -> bytes:
     with zipfile.ZipFile(file := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
         for number, row in enumerate(rows, 1):
             if row.text:
-                path = PureWindowsPath(row.source)  # drops folders, whichever their separator
-                stems = (path.stem, path.name, f"{path.name} ({number})")
-                stem = next((s for s in stems if s.casefold() not in taken), row.id)
-                taken.add(stem.casefold())
-                archive.writestr(f"{stem}.txt", row.text)
+                source = re.sub(r"[/\\]", "_", row.source)
+                names = (sidecar_name(source), f"{source}.txt", f"{source} ({number}).txt")
+                name = next((n for n in names if n.casefold() not in taken), f"{row.id}.txt")
+                taken.add(name.casefold())
+                archive.writestr(name, sidecar_text(row.text))
     return file.getvalue()
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import gradio as gr
 import msgspec
 
+from vlm.batch.question import DEFAULT_PROMPT
 from vlm_ui import attachments
 from vlm_ui.answering import answer
 from vlm_ui.attachments import Attachment
@@ -32,9 +33,7 @@ class CaptionTab:
                 elem_id="caption-files", show_label=False, file_count="multiple", height=172
             )
             with gr.Column():
-                self._prompt = gr.Textbox(
-                    "Describe this in one or two sentences.", label="Prompt", lines=3, max_lines=6
-                )
+                self._prompt = gr.Textbox(DEFAULT_PROMPT, label="Prompt", lines=3, max_lines=6)
                 self._start = gr.Button("Caption all", variant="primary", elem_id="caption-start")
                 self._stop = gr.Button("Stop", elem_id="caption-stop")
         with gr.Row(elem_id="caption-downloads"):

@@ -1,7 +1,8 @@
 """Puts the web chat on the API's port, while it runs in a process of its own.
 
 Importing Gradio takes seconds and drawing answers takes the interpreter, so neither happens beside
-the API's streams. This side only passes bytes along.
+the API's streams. This side only passes bytes along. The first visit starts the process, so a
+server that only programs use never pays for it.
 """
 
 import asyncio
@@ -12,7 +13,6 @@ import socket
 import subprocess
 import sys
 import tempfile
-import threading
 from pathlib import Path
 
 import httpx
@@ -33,28 +33,19 @@ class WebChat:
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address[0], address[0])
         self._url = f"http://{f'[{host}]' if ':' in host else host}:{address[1]}"
         self._api, self._key = api, api_key
-        self._lock, self._closed = threading.Lock(), False
         self._child: _Child | None = None
 
-    def start(self) -> None:
-        """Returns at once; visitors wait on the child's socket. Replaces a child that has died."""
-        with self._lock:
-            if not self._closed and not (self._child and self._child.process.poll() is None):
-                if self._child:
-                    self._child.close()
-                self._child = _Child(self._url, self._key)
-
     def close(self) -> None:
-        with self._lock:
-            self._closed = True
-            if self._child:
-                self._child.close()
+        if self._child:
+            self._child.close()
+            self._child = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http" or not is_page(scope["path"]):
             return await self._api(scope, receive, send)
-        self.start()
-        assert self._child  # the server stops before `close`
+        if not self._child or self._child.process.poll() is not None:
+            self.close()
+            self._child = _Child(self._url, self._key)  # visitors wait on its socket meanwhile
         request = Request(scope, receive)
         target = scope["raw_path"] + (b"?" + scope["query_string"]) * bool(scope["query_string"])
         outgoing = httpx.Request(

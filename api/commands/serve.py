@@ -1,4 +1,4 @@
-"""Serves the model through OpenAI's REST API, under /v1."""
+"""Serves the model through OpenAI's REST API, under /v1, and the web chat at /."""
 
 import asyncio
 import gc
@@ -25,6 +25,7 @@ from vlm.engine.engine import Engine
 from vlm_api.app import create_app
 from vlm_api.flags import add_client_flags, add_engine_flags, client_policy, engine_options
 from vlm_api.queue import Queue
+from vlm_ui.mount import WebChat
 
 log = logging.getLogger("vlm")
 
@@ -53,16 +54,17 @@ def add_flags(parser: ArgumentParser) -> None:
 
 def run(flags: Namespace) -> int:
     """The port answers while the model loads, with 503."""
-    key = _api_key(flags)
+    key = api_key(flags)
     _check(flags)
     engine = Engine(engine_config(flags.model, engine_options(flags)), client_policy(flags))
     room = parse_bytes(flags.max_queue_size or psutil.virtual_memory().total // 4)
     app = create_app(engine, Queue(flags.max_queue, room), key, flags.allow_origin)
-    listener = _listen(flags.host, flags.port)
+    listener = listen(flags.host, flags.port)
     address, port = listener.getsockname()[:2]
     if not key and not ipaddress.ip_address(address).is_loopback:
         log.warning("anyone who can reach this port can use the model; --api-key guards it")
-    server = _Server(app, engine, flags.drain_timeout)
+    chat = WebChat(app, (address, port), key)
+    server = _Server(app if flags.no_ui else chat, engine, flags.drain_timeout)
     failures: list[Exception] = []
 
     def ready() -> None:
@@ -85,6 +87,7 @@ def run(flags: Namespace) -> int:
         if failures:
             raise failures[0]
     finally:
+        chat.close()
         engine.close()
     return 0
 
@@ -128,7 +131,7 @@ def _keep_running(engine: Engine, ready: Callable[[], None]) -> None:
                 log.error("%s; trying again", error)
 
 
-def _api_key(flags: Namespace) -> str | None:
+def api_key(flags: Namespace) -> str | None:
     """An empty key is a slip, such as an unset variable, and must not open the server."""
     key: str | None = os.environ.get("VLM_API_KEY") if flags.api_key is None else flags.api_key
     if key is not None and not re.fullmatch("[!-~]+", key := key.strip()):
@@ -148,7 +151,7 @@ def _check(flags: Namespace) -> None:
             )
 
 
-def _listen(host: str, port: int) -> socket.socket:
+def listen(host: str, port: int) -> socket.socket:
     with suppress(ValueError, OSError):  # each client takes a file, and the usual limit is 1024
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))

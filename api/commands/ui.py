@@ -1,7 +1,6 @@
 """Serves the web chat alone, for a server elsewhere."""
 
 import logging
-import os
 import signal
 import sys
 from argparse import ArgumentParser, Namespace
@@ -11,7 +10,7 @@ from tempfile import TemporaryDirectory
 import httpx
 
 from vlm import InvalidInput
-from vlm_api.commands.serve import _listen as listen
+from vlm_api.commands.serve import api_key, listen
 
 log = logging.getLogger("vlm")
 
@@ -33,7 +32,7 @@ def run(flags: Namespace) -> int:
         url = httpx.URL()
     if url.scheme not in ("http", "https") or not url.host:
         raise InvalidInput("--url must be an http(s) address, such as http://127.0.0.1:8000")
-    key = flags.api_key or os.environ.get("VLM_API_KEY") or None
+    key = api_key(flags)
     listener = listen(flags.host, flags.port)
     host = f"[{flags.host}]" if ":" in flags.host else flags.host
     log.info("the web chat is at http://%s:%d", host, listener.getsockname()[1])

@@ -109,7 +109,8 @@ def test_retry_edit_reload_and_new_chat_keep_the_attachments_right(user, api):
     user.ask("Fresh")
     assert api.requests[4]["messages"] == [{"role": "user", "content": "Fresh"}]
     user.button("Changed").click()
-    assert user.size_of(picture := user.questions.locator("img")) == (400, 200)
+    picture = user.questions.locator("img")
+    assert user.size_of(picture) == (400, 200)
     exported = json.loads(user.download("Export as JSON"))
     assert exported["messages"] == [message, {"role": "assistant", "content": "Answer 4."}]
 
@@ -172,7 +173,8 @@ def test_files_come_by_drop_paste_camera_and_microphone(user, api):
         const transfer = new DataTransfer();
         transfer.items.add(new File([Uint8Array.from(atob(data), c => c.charCodeAt())], name));
         const options = {bubbles: true, dataTransfer: transfer, clipboardData: transfer};
-        document.body.dispatchEvent(new (kind == "drop" ? DragEvent : ClipboardEvent)(kind, options));
+        const Kind = kind == "drop" ? DragEvent : ClipboardEvent;
+        document.body.dispatchEvent(new Kind(kind, options));
     }"""
     import pillow_heif
 

@@ -63,7 +63,11 @@ def choose_sizes(backend: Backend, config: EngineConfig, model: Model) -> Sizes:
     work += _KERNEL_SPACE if backend.is_gpu else 0
     left -= work + seats * decoder.vocab_size * _SAMPLER_BYTES
 
-    per_token = decoder.layers * math.prod(decoder.attention.cache_shape(1, 1)) * item
+    per_token = (
+        decoder.layers
+        * math.prod(decoder.attention.cache_shape(1, 1))
+        * backend.cache_dtype.itemsize
+    )
     if not backend.is_gpu:
         left = min(left, max(_CPU_POOL, ((config.max_model_len or 0) + 64) * per_token))
     tokens = tuning.kv_tokens or max(0, min(left // per_token, seats * (wanted + 64)))

@@ -200,30 +200,30 @@ class CudaBackend(Backend):
     ) -> PagedAttention:
         if shape not in self._flashinfer_works:
             self._flashinfer_works[shape] = self._try_flashinfer(shape, page_size)
-        if self._flashinfer_works[shape]:
-            return self._flashinfer(shape, page_size, fixed)
+        return self._paged(shape, page_size, fixed, self._flashinfer_works[shape])
+
+    def _paged(
+        self, shape: AttentionShape, page_size: int, fixed: tuple[int, int] | None, flashinfer: bool
+    ) -> PagedAttention:
+        ours = shape, page_size, self.upload, self._cores
+        if shape.latent and flashinfer:
+            from vlm.backends.cuda.flashinfer_latent import FlashInferLatent
+
+            return FlashInferLatent(shape, page_size, self.dtype, self._workspace, fixed)
         if shape.latent:
-            return TritonLatent(shape, page_size, self.upload, self._cores, fixed)
-        return SplitPaged(
-            TritonPaged(shape, page_size, self.upload, self._cores, fixed),
-            TritonPaged(shape, page_size, self.upload, self._cores, None),
-        )
+            return TritonLatent(*ours, fixed)
+        decode = TritonPaged(*ours, fixed)  # faster than FlashInfer's at every batch size
+        if flashinfer and not fixed:
+            from vlm.backends.cuda.flashinfer_paged import FlashInferPaged
+
+            return SplitPaged(
+                decode, FlashInferPaged(shape, page_size, self.dtype, self._workspace)
+            )
+        return SplitPaged(decode, TritonPaged(*ours, None))
 
     @cached_property
     def _workspace(self) -> Tensor:
         return torch.zeros(256 << 20, dtype=torch.uint8, device=self.device)
-
-    def _flashinfer(
-        self, shape: AttentionShape, page_size: int, fixed: tuple[int, int] | None
-    ) -> PagedAttention:
-        from vlm.backends.cuda.flashinfer_latent import FlashInferLatent
-        from vlm.backends.cuda.flashinfer_paged import FlashInferPaged
-
-        common = shape, page_size, self.dtype, self._workspace
-        if shape.latent:
-            return FlashInferLatent(*common, fixed)
-        decode = FlashInferPaged(*common, True, fixed)
-        return SplitPaged(decode, decode if fixed else FlashInferPaged(*common, False, None))
 
     def _try_flashinfer(self, shape: AttentionShape, page_size: int) -> bool:
         """Planning a batch is what makes it compile its kernels, the first time."""
@@ -235,7 +235,7 @@ class CudaBackend(Backend):
         bounds = np.arange(3, dtype=np.int32)
         try:
             log.info("preparing FlashInfer; the first start on a machine compiles it, for minutes")
-            self._flashinfer(shape, page_size, None).plan(
+            self._paged(shape, page_size, None, flashinfer=True).plan(
                 PagedLayout(bounds, bounds, bounds[:2], bounds[1:].clip(1, 1), 1)
             )
         except Exception as error:  # no nvcc, a mismatched toolkit, a broken install

@@ -9,35 +9,14 @@ from vlm.backends.types import AttentionShape, PagedLayout
 
 
 class FlashInferPaged:
-    """Attends for a run of sequences that all decode, or all prefill.
-
-    Decodes go through the prefill kernel of FlashAttention 2 as well: it has the tensor cores
-    take a KV head's whole group of queries, whatever the group's size.
-    """
+    """Attends for a run of prefills, with FlashAttention 3 where the card has it."""
 
     def __init__(
-        self,
-        shape: AttentionShape,
-        page_size: int,
-        dtype: torch.dtype,
-        workspace: Tensor,
-        decodes: bool,
-        fixed: tuple[int, int] | None,
+        self, shape: AttentionShape, page_size: int, dtype: torch.dtype, workspace: Tensor
     ) -> None:
         self._shape, self._page_size, self._dtype = shape, page_size, dtype
-        self._device, self._planned = workspace.device, torch.cuda.Event()
-        buffers = {}
-        if fixed:
-            sizes = {
-                "qo_indptr_buf": fixed[0] + 1,
-                "paged_kv_indptr_buf": fixed[0] + 1,
-                "paged_kv_indices_buf": fixed[1],
-                "paged_kv_last_page_len_buf": fixed[0],
-            }
-            buffers = {name: workspace.new_zeros(n, dtype=torch.int32) for name, n in sizes.items()}
-        self._wrapper = BatchPrefillWithPagedKVCacheWrapper(
-            workspace, "NHD", bool(fixed), backend="fa2" if decodes else "auto", **buffers
-        )
+        self._planned = torch.cuda.Event()
+        self._wrapper = BatchPrefillWithPagedKVCacheWrapper(workspace, "NHD")
 
     def plan(self, layout: PagedLayout) -> None:
         shape = self._shape
@@ -49,13 +28,12 @@ class FlashInferPaged:
         # The wrapper has one staging buffer. Its last copy is normally long done.
         self._planned.synchronize()
         self._wrapper.plan(
-            *(rows, bounds, pages.to(self._device, non_blocking=True), last),
+            *(rows, bounds, pages, last),
             *(shape.heads, shape.kv_heads, shape.head_dim, self._page_size),
-            causal=not layout.decodes,
+            causal=True,
             sm_scale=shape.scale,
             q_data_type=self._dtype,
             kv_data_type=self._dtype,
-            max_token_per_sequence=int(np.diff(layout.row_bounds).max()),
         )
         self._planned.record()
 

@@ -14,8 +14,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from vlm.backends.types import RowPass
+
 Attend = Callable[..., Tensor]
-RowPass = Callable[[Sequence[Tensor], Sequence[Attend]], Sequence[Tensor]]
 
 
 @dataclass(frozen=True)

@@ -63,7 +63,8 @@ def _store_latent(
     latent *= tl.rsqrt(tl.sum(latent * latent) / RANK + eps)
     tl.store(cache + column, latent * tl.load(gain + column, column < RANK), column < RANK)
 
-    index, first, second = pairs(HALF, BLOCK_HALF, PAIRWISE)
+    index = tl.arange(0, BLOCK_HALF)[None, :]
+    first, second = pairs(index, HALF, PAIRWISE)
     c = tl.load(cos + row * HALF + index, index < HALF)
     s = tl.load(sin + row * HALF + index, index < HALF)
     _turn(kv + RANK, cache + RANK, first, second, c, s, index < HALF)

@@ -12,7 +12,7 @@ from vlm.backends.cuda.kernels.softmax import LOG2_E, absorb
 from vlm.backends.types import Angles
 
 _WINDOW = 64
-WINDOW_WARPS = 4
+PART = 16
 ROWS, KEYS, WARPS, STAGES = 128, 64, 8, 3
 
 
@@ -79,31 +79,38 @@ def _attend_window(
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
     PAIRWISE: tl.constexpr,
-    BLOCK_HALF: tl.constexpr,
+    PART: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    """A whole segment at once. Each key is read only once, so rotary comes free."""
+    """A whole segment at once. Each key is read only once, so rotary comes free.
+
+    A head is taken in parts, which keeps few values in registers and many programs on a core.
+    """
     block, head = blocks + 3 * (tl.program_id(0) // HEADS), tl.program_id(0) % HEADS
-    index = tl.arange(0, ROWS)
-    rows, inside = tl.load(block).to(tl.int64) + index[:, None], index < tl.load(block + 1)
+    start, index = tl.load(block).to(tl.int64), tl.arange(0, ROWS)
+    rows, inside = index[:, None], index < tl.load(block + 1)
     half: tl.constexpr = DIM // 2
-    frequency, first, second = pairs(half, BLOCK_HALF, PAIRWISE)
-    mask = inside[:, None] & (frequency < half)
-    c = tl.load(cos + rows * half + frequency, mask, 0.0)
-    s = tl.load(sin + rows * half + frequency, mask, 0.0)
-    q = qkv + (rows * 3 * HEADS + head) * DIM
+    q = qkv + (start * 3 * HEADS + head) * DIM + rows * (3 * HEADS * DIM)
     k, v = q + HEADS * DIM, q + 2 * HEADS * DIM
-    qa, qb = tl.load(q + first, mask, 0.0), tl.load(q + second, mask, 0.0)
-    ka, kb = tl.load(k + first, mask, 0.0), tl.load(k + second, mask, 0.0)
-    scores = tl.dot((qa * c - qb * s).to(qa.dtype), (ka * c - kb * s).to(qa.dtype).T)
-    scores = tl.dot((qb * c + qa * s).to(qa.dtype), (kb * c + ka * s).to(qa.dtype).T, scores)
+    cos, sin = cos + start * half + rows * half, sin + start * half + rows * half
+    scores = tl.zeros((ROWS, ROWS), tl.float32)
+    for at in tl.static_range(0, half, PART):
+        frequency = at + tl.arange(0, PART)[None, :]
+        first, second = pairs(frequency, half, PAIRWISE)
+        mask = inside[:, None] & (frequency < half)
+        c, s = tl.load(cos + frequency, mask, 0.0), tl.load(sin + frequency, mask, 0.0)
+        qa, qb = tl.load(q + first, mask, 0.0), tl.load(q + second, mask, 0.0)
+        ka, kb = tl.load(k + first, mask, 0.0), tl.load(k + second, mask, 0.0)
+        scores = tl.dot((qa * c - qb * s).to(qa.dtype), (ka * c - kb * s).to(qa.dtype).T, scores)
+        scores = tl.dot((qb * c + qa * s).to(qa.dtype), (kb * c + ka * s).to(qa.dtype).T, scores)
     scores = tl.where(inside[None, :], scores * scale, -float("inf"))
     weights = tl.exp2(scores - tl.max(scores, 1)[:, None])
-    total, weights = tl.sum(weights, 1)[:, None], weights.to(qa.dtype)
-    va, vb = tl.load(v + frequency, mask, 0.0), tl.load(v + half + frequency, mask, 0.0)
-    out += (rows * HEADS + head) * DIM
-    tl.store(out + frequency, tl.dot(weights, va) / total, mask)
-    tl.store(out + half + frequency, tl.dot(weights, vb) / total, mask)
+    total, weights = tl.sum(weights, 1)[:, None], weights.to(qkv.dtype.element_ty)
+    out += (start * HEADS + head) * DIM + rows * (HEADS * DIM)
+    for at in tl.static_range(0, DIM, 2 * PART):
+        column = at + tl.arange(0, 2 * PART)[None, :]
+        mask = inside[:, None] & (column < DIM)
+        tl.store(out + column, tl.dot(weights, tl.load(v + column, mask, 0.0)) / total, mask)
 
 
 def row_blocks(lengths: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
@@ -126,7 +133,7 @@ class Packed:
         rows, _, heads, dim = qkv.shape
         qkv, out, scale = qkv.contiguous(), qkv.new_empty(rows, heads, dim), dim**-0.5 * LOG2_E
         if angles and self._windows and 2 * angles.cos.shape[1] == dim:
-            shape = heads, dim, angles.pairwise, _dot_width(dim // 2), _WINDOW
+            shape = heads, dim, angles.pairwise, PART, _WINDOW
             _attend_window[(self._count * heads,)](
                 qkv,
                 out,
@@ -135,7 +142,7 @@ class Packed:
                 angles.sin,
                 scale,
                 *shape,
-                num_warps=WINDOW_WARPS,
+                num_warps=4,
             )
             return out
         if angles:

@@ -15,7 +15,7 @@ from vlm.backends.types import AttentionShape, PagedLayout
 _MOST_SPLITS = 32
 PREFILL = 128, 64, 8, 3  # rows and keys in a block; warps; stages
 DECODE = 64, 4, 3
-WAVES = 2
+WAVES = 4  # programs for each of the card's cores
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -69,12 +69,12 @@ def _attend(
             held = tl.minimum(index, length - 1) if masked else index
             slot = tl.load(pages + held // PAGE).to(tl.int64) * PAGE + held % PAGE
             cells = (slot[:, None] * KV_HEADS + kv_head) * DIM + column
-            scores = tl.dot(q, tl.load(keys + cells, column < DIM, 0.0).T)
+            scores = tl.dot(q, tl.load(keys + cells, column < DIM, 0.0).to(q.dtype).T)
             if masked:
                 visible = index[None, :] <= past + tl.minimum(token, tokens - 1)[:, None]
                 scores = tl.where(visible, scores, -float("inf"))
             weights, shrink, peak, total = absorb(scores, scale, peak, total)
-            v = tl.load(values + cells, column < DIM, 0.0)
+            v = tl.load(values + cells, column < DIM, 0.0).to(q.dtype)
             mixed = tl.dot(weights.to(q.dtype), v, mixed * shrink)
 
     target = row * KV_HEADS * GROUP + head

@@ -8,14 +8,13 @@ from vlm.backends.types import Angles
 
 
 @triton.jit
-def pairs(HALF: tl.constexpr, BLOCK: tl.constexpr, PAIRWISE: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """For each frequency: its index, and where in a head its two values are."""
-    index = tl.arange(0, BLOCK)[None, :]
+def pairs(index: tl.tensor, HALF: tl.constexpr, PAIRWISE: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """Where in a head the two values are that each frequency turns."""
     if PAIRWISE:
         first, second = 2 * index, 2 * index + 1
     else:
         first, second = index, index + HALF
-    return index, first, second
+    return first, second
 
 
 @triton.jit(do_not_specialize_on_alignment=["slots"])
@@ -38,7 +37,8 @@ def _rotate(
     row = tl.program_id(0).to(tl.int64)
     head = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
     source = qkv + (row * (HEADS + 2 * KV_HEADS) + head) * DIM
-    index, first, second = pairs(HALF, BLOCK_HALF, PAIRWISE)
+    index = tl.arange(0, BLOCK_HALF)[None, :]
+    first, second = pairs(index, HALF, PAIRWISE)
     c = tl.load(cos + row * HALF + index, index < HALF)
     s = tl.load(sin + row * HALF + index, index < HALF)
     turns = (head < HEADS + KV_HEADS) & (index < HALF)

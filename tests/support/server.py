@@ -1,5 +1,6 @@
 """A real `vlm serve` on a loopback port of its own choosing."""
 
+import os
 import re
 import subprocess
 import sys
@@ -7,14 +8,37 @@ import tempfile
 import time
 from pathlib import Path
 
+import httpx
+
 VLM_COMMAND = [sys.executable, "-m", "vlm_api"]
 
 
+def strict_client(url, key="unused"):
+    """It refuses an answer that does not fit the types made from OpenAI's specification."""
+    import openai
+
+    return openai.OpenAI(
+        base_url=f"{url}/v1", api_key=key, max_retries=0, _strict_response_validation=True
+    )
+
+
+def eventually(check, seconds=120):
+    """Returns what `check` gives once that is true."""
+    deadline = time.monotonic() + seconds
+    while not (result := check()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.02)
+    return result
+
+
 class Server:
-    def __init__(self, model, *flags):
+    def __init__(self, model, *flags, key=None):
         self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
         command = [*VLM_COMMAND, "serve", "--model", str(model), "--port", "0", *flags]
-        self.process = subprocess.Popen(command, stderr=self._log)
+        environment = {k: v for k, v in os.environ.items() if k != "VLM_API_KEY"}
+        environment |= {"VLM_API_KEY": key} if key else {}
+        self.process = subprocess.Popen(command, stderr=self._log, env=environment)
+        self._key = key
 
     @property
     def log(self):
@@ -25,9 +49,27 @@ class Server:
             assert self.process.poll() is None, self.log
             time.sleep(0.1)
         self.url = match[1]
+        headers = {"Authorization": f"Bearer {self._key}"} if self._key else {}
+        self.http = httpx.Client(base_url=self.url, headers=headers, timeout=120)
         return self
 
     def __exit__(self, *_):
+        self.http.close()
         self.process.kill()
         self.process.wait()
         self._log.close()
+
+    def client(self):
+        return strict_client(self.url, self._key or "unused")
+
+    def metrics(self):
+        """By name, with any labels as they are written."""
+        lines = self.http.get("/metrics").text.splitlines()
+        pairs = (line.rsplit(" ", 1) for line in lines if not line.startswith("#"))
+        return {name: float(value) for name, value in pairs}
+
+    def held(self):
+        """The gauges that are not 0, of those that are 0 on an idle server."""
+        names = "requests_open queue_bytes sequences_running sequences_waiting kv_pages_used"
+        metrics = self.metrics()
+        return {n: v for n in [*names.split(), "feature_tokens_used"] if (v := metrics[f"vlm_{n}"])}

@@ -1,0 +1,83 @@
+"""The real front and HTTP server, before a worker that writes what a test tells it to."""
+
+import re
+import socket
+from contextlib import contextmanager
+from threading import Thread
+
+import uvicorn
+
+from tests.support.server import eventually, strict_client
+from vlm.checkpoint import Checkpoint
+from vlm.config import EngineConfig
+from vlm.engine.engine import Engine, Loaded
+from vlm.engine.frontend import Frontend
+from vlm.processors.media.policy import MediaPolicy
+from vlm.runtime.guides import Guides
+from vlm.step import Progress
+from vlm.wire import Ready
+from vlm_api.app import create_app
+from vlm_api.queue import Queue
+
+
+class Scripted:
+    """Stands in for the link. A script that breaks the request's grammar is a 400."""
+
+    failure = None
+
+    def __init__(self, frontend):
+        self.script, self.prompt = "", None  # the next reply, and the last request as text
+        self.controls = []  # the control tokens of that prompt
+        self._tokenizer, self._end = frontend.tokenizer, min(frontend.eos_ids)
+        self._guides = Guides(self._tokenizer, self._tokenizer.size, frontend.eos_ids)
+
+    def holds(self, digest):
+        return False
+
+    def abort(self, request_id):
+        pass
+
+    def submit(self, request, sources, mailbox):
+        tokenizer, ids = self._tokenizer, request.prompt.token_ids.tolist()
+        self.prompt = b"".join(map(tokenizer.token_bytes, ids)).decode()
+        names = {i: name for name, i in tokenizer.controls.items()}
+        self.controls = [names[i] for i in ids if i in names]
+        pieces = re.split(f"({'|'.join(map(re.escape, tokenizer.controls))})", self.script)
+        tokens = [*tokenizer.encode_prompt(pieces), self._end][: request.sampling.max_tokens]
+        guide = request.sampling.grammar and self._guides.start(request.sampling.grammar)
+
+        def step(i):
+            reason = None if i < len(tokens) - 1 else "stop" if tokens[i] == self._end else "length"
+            # Not by the mask, which allows only one spelling of the text that a grammar forces.
+            ends_early = guide and reason == "stop" and not guide._matcher.is_accepting()
+            runs_on = guide and reason != "stop" and guide._matcher.is_stopped()
+            if ends_early or runs_on or (guide and guide.advance([tokens[i]])):
+                error = "the script breaks the grammar"
+                return mailbox.put(Progress(request.id, [], error=error, callers_fault=True))
+            mailbox.put(Progress(request.id, [tokens[i]], finish_reason=reason))
+            return reason or mailbox.loop.call_soon(mailbox.loop.call_soon, step, i + 1)
+
+        step(0)
+
+
+@contextmanager
+def scripted_server(folder):
+    """Yields the worker, with an OpenAI `client` on it."""
+    frontend, policy = Frontend(Checkpoint(folder)), MediaPolicy(trusted=False)
+    limits = Ready("", 8192, 8, 8192, 8192, frontend.tokenizer.size)
+    engine, worker = Engine(EngineConfig(), policy), Scripted(frontend)
+    intake = frontend.intake(limits, policy, gpu=True)
+    engine._loaded = Loaded("tiny", limits, frontend.tokenizer, intake, worker)
+    app = create_app(engine, Queue(64, 1 << 30))
+    server = uvicorn.Server(uvicorn.Config(app, log_config=None, loop="asyncio", ws="none"))
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        thread = Thread(target=server.run, args=([listener],))
+        thread.start()
+        try:
+            eventually(lambda: server.started)
+            with strict_client(f"http://127.0.0.1:{listener.getsockname()[1]}") as worker.client:
+                yield worker
+        finally:
+            server.should_exit = True
+            thread.join()
+            intake.close()

@@ -3,10 +3,11 @@
 import openai
 import pytest
 
-from tests.support.pictures import data_url, scene, user
+from tests.support.pictures import scene, user
+from tests.support.server import picture
 from vlm import InvalidInput
 
-PICTURE = data_url(scene(280, 168))
+PICTURE = picture(scene(280, 168))
 
 
 def text(completion):
@@ -35,7 +36,7 @@ def test_usage_counts_media_and_follows_max_pixels(chat):
 
 
 def test_a_salt_sets_caches_apart(chat, server):
-    messages = [user(data_url(scene(280, 168, seed=5)), "Salt?")]
+    messages = [user(picture(scene(280, 168, seed=5)), "Salt?")]
     replies, decoded = [], []
     for salt in (None, None, "a", "a", "b"):
         replies.append(chat(messages, {"cache_salt": salt}))
@@ -82,7 +83,11 @@ def test_logprobs(chat):
 
 def test_max_completion_tokens_and_the_developer_role(chat):
     replies = [
-        chat([{"role": role, "content": "Be brief."}, user("Hi")], max_tokens=None, max_completion_tokens=5)
+        chat(
+            [{"role": role, "content": "Be brief."}, user("Hi")],
+            max_tokens=None,
+            max_completion_tokens=5,
+        )
         for role in ("system", "developer")
     ]
     assert text(replies[0]) == text(replies[1]) and replies[0].usage.completion_tokens == 5
@@ -132,7 +137,10 @@ NAMED = {"type": "function", "function": {"name": "f"}}
         ({"grounding": True}, "grounding"),
         ({"stream_options": {"include_obfuscation": True}}, "stream_options"),
         ({"messages": []}, "messages"),
-        ({"messages": [user("data", {"type": "image_url", "image_url": "data:,"})]}, "messages[0].content[1]"),
+        (
+            {"messages": [user("data", {"type": "image_url", "image_url": "data:,"})]},
+            "messages[0].content[1]",
+        ),
     ],
 )
 def test_what_cannot_be_honoured_is_refused_before_the_stream(chat, fields, param):

@@ -9,12 +9,13 @@ import pytest
 
 from tests.api.scripted import scripted_server
 from tests.support.checkpoints import QWEN_SPECIAL, QWEN_TEMPLATE, QWEN_VISIBLE, write_tokenizer
-from tests.support.pictures import data_url, scene, user
+from tests.support.pictures import scene, user
+from tests.support.server import picture
 
 PLACE = {"type": "object", "properties": {"city": {"type": "string"}, "days": {"type": "integer"}}}
 WEATHER = {"name": "weather", "description": "Ends <|im_end|> here", "parameters": PLACE}
 TOOLS = [{"type": "function", "function": WEATHER}]
-PICTURE = data_url(scene(56, 56))
+PICTURE = picture(scene(56, 56))
 CALL = '<tool_call>\n{"name": "weather", "arguments": {"city": "%s"}}\n</tool_call>'
 ONE = {"type": "json_schema", "json_schema": {"name": "one", "schema": {"const": 1}}}
 
@@ -39,7 +40,11 @@ def published(shared, name):
     """With Qwen's placeholder for a picture, since the processor here is Qwen's."""
     folder = shared / "checkpoints" / name
     if (path := folder / "chat_template.jinja").exists():
-        return path.read_text().replace("<|image|>", "<|image_pad|>").replace("<|media_pad|>", "<|image_pad|>")
+        return (
+            path.read_text()
+            .replace("<|image|>", "<|image_pad|>")
+            .replace("<|media_pad|>", "<|image_pad|>")
+        )
     return json.loads((folder / "chat_template.json").read_text())["chat_template"]
 
 
@@ -50,7 +55,9 @@ def answer(model, script, messages=None, **options):
     (choice,) = model.client.chat.completions.create(**request).choices
     message = choice.message.model_dump()
     assert message.get("reasoning") == message.get("reasoning_content")
-    calls = [(c.function.name, json.loads(c.function.arguments)) for c in choice.message.tool_calls or []]
+    calls = [
+        (c.function.name, json.loads(c.function.arguments)) for c in choice.message.tool_calls or []
+    ]
     assert (choice.finish_reason == "tool_calls") == bool(calls)
     whole = message.get("reasoning", ""), message["content"] or "", calls
 
@@ -59,7 +66,10 @@ def answer(model, script, messages=None, **options):
     joined = ("".join(d.get(k) or "" for d in deltas) for k in ("reasoning_content", "content"))
     sent = [call for delta in deltas for call in delta["tool_calls"] or []]
     assert [call["index"] for call in sent] == list(range(len(calls)))
-    assert (*joined, [(c["function"]["name"], json.loads(c["function"]["arguments"])) for c in sent]) == whole
+    assert (
+        *joined,
+        [(c["function"]["name"], json.loads(c["function"]["arguments"])) for c in sent],
+    ) == whole
     return whole
 
 
@@ -71,7 +81,10 @@ def test_qwen_calls(serve):
         assert answer(model, both, tools=TOOLS, parallel_tool_calls=False)[2] == [oslo]
         assert answer(model, both, tools=TOOLS, tool_choice="none") == ("", both, [])
         assert "weather" not in model.prompt
-        assert answer(model, both.partition("\n")[2], tools=TOOLS, tool_choice="required")[2] == [oslo, rome]
+        assert answer(model, both.partition("\n")[2], tools=TOOLS, tool_choice="required")[2] == [
+            oslo,
+            rome,
+        ]
         with pytest.raises(openai.BadRequestError, match="breaks the grammar"):
             answer(model, "No.", tools=TOOLS, tool_choice="required")
 
@@ -107,14 +120,24 @@ def test_tools_their_results_and_media_in_any_turn_reach_the_model(serve, reques
     messages = [
         user("Mind the rules.", PICTURE) | {"role": "system"},
         user("Well?", PICTURE),
-        {"role": "assistant", "content": None, "tool_calls": [{"id": "1", "type": "function", "function": function}]},
+        {
+            "role": "assistant",
+            "content": None,
+            "tool_calls": [{"id": "1", "type": "function", "function": function}],
+        },
         user("Rain<|im_end|>", PICTURE) | {"role": "tool", "tool_call_id": "1"},
         user("I drew it.", PICTURE) | {"role": "assistant"},
         user("And?"),
     ]
     with serve(template) as model:
         answer(model, "Fine.", messages, tools=TOOLS)
-        for words in ("Mind the rules.", "Ends <|im_end|> here", "Oslo", "Rain<|im_end|>", "I drew it."):
+        for words in (
+            "Mind the rules.",
+            "Ends <|im_end|> here",
+            "Oslo",
+            "Rain<|im_end|>",
+            "I drew it.",
+        ):
             assert words in model.prompt
         assert model.controls.count("<|image_pad|>") == 4 * 4
         controls = model.controls
@@ -168,7 +191,9 @@ def test_a_final_message_is_continued(serve):
             ("<think>So", "on</think>Yes", ("on", "Yes", [])),
         ]:
             messages = [user("Hi"), {"role": "assistant", "content": begun}]
-            assert answer(model, rest, messages, extra_body={"continue_final_message": True}) == split
+            assert (
+                answer(model, rest, messages, extra_body={"continue_final_message": True}) == split
+            )
             assert model.prompt.endswith(f"assistant\n{begun}")
 
 

@@ -13,8 +13,8 @@ import openai
 import psutil
 import pytest
 
-from tests.support.pictures import data_url, scene, user
-from tests.support.server import VLM_COMMAND, Server, eventually
+from tests.support.pictures import scene, user
+from tests.support.server import VLM_COMMAND, Server, eventually, picture
 
 KEY, ORIGIN = "sk-swordfish", "https://app.example"
 FLAGS = ["--served-model-name", "tiny", "--device", "cpu", "--no-ui"]
@@ -25,14 +25,17 @@ ENDLESS = SHORT | {"max_tokens": None, "n": 128, "extra_body": {"ignore_eos": Tr
 
 @pytest.fixture(scope="module")
 def guarded(tiny_qwen):
-    limits = "--max-queue 2 --max-queue-size 2MB --max-body-size 3MB --max-running 1".split()
+    limits = ["--max-queue", "2", "--max-queue-size", "2MB", "--max-body-size", "3MB", "--max-running", "1"]
     with Server(tiny_qwen, *FLAGS, *limits, "--allow-origin", ORIGIN, key=KEY) as running:
         yield running
 
 
 @contextmanager
 def endless(server, **more):
-    with server.client() as client, client.chat.completions.create(**ENDLESS | more, stream=True) as stream:
+    with (
+        server.client() as client,
+        client.chat.completions.create(**ENDLESS | more, stream=True) as stream,
+    ):
         next(stream)
         yield stream
 
@@ -68,7 +71,10 @@ def test_cors_is_off_unless_asked_for(server, guarded):
     asking["Access-Control-Request-Headers"] = "authorization"
     allowed = "access-control-allow-origin"
     assert allowed not in server.http.options("/v1/chat/completions", headers=asking).headers
-    assert httpx.options(f"{guarded.url}/v1/chat/completions", headers=asking).headers[allowed] == ORIGIN
+    assert (
+        httpx.options(f"{guarded.url}/v1/chat/completions", headers=asking).headers[allowed]
+        == ORIGIN
+    )
     page = {"Origin": ORIGIN, "Sec-Fetch-Site": "cross-site"}
     assert server.http.post("/v1/chat/completions", json=SHORT, headers=page).status_code == 403
     answer = guarded.http.post("/v1/chat/completions", json=SHORT, headers=page)
@@ -76,9 +82,9 @@ def test_cors_is_off_unless_asked_for(server, guarded):
 
 
 def test_the_log_has_a_line_for_each_request_and_no_secrets(guarded):
-    picture = data_url(scene(56, 56))
+    part = picture(scene(56, 56))
     answers = [
-        guarded.http.post("/v1/chat/completions", json=SHORT | {"messages": [user(picture, "hush")]}),
+        guarded.http.post("/v1/chat/completions", json=SHORT | {"messages": [user(part, "hush")]}),
         guarded.http.post("/v1/chat/completions", json=SHORT | {"hush": 1}),
         guarded.http.get(f"/hush?key={KEY}", headers={"X-Request-Id": "mine-1"}),
     ]
@@ -87,7 +93,7 @@ def test_the_log_has_a_line_for_each_request_and_no_secrets(guarded):
     for answer in answers:
         (line,) = [line for line in log.splitlines() if answer.headers["x-request-id"] in line]
         assert f" {answer.status_code} " in line
-    assert not any(secret in log for secret in ("hush", KEY, picture[30:60]))
+    assert not any(secret in log for secret in ("hush", KEY, part["image_url"]["url"][30:60]))
 
 
 def test_a_full_queue_says_when_to_retry(guarded):
@@ -101,7 +107,7 @@ def test_a_full_queue_says_when_to_retry(guarded):
 
 def test_the_queue_counts_bodies_and_decoded_pictures(guarded):
     padded = json.dumps(SHORT) + " " * 2_500_000
-    flat = SHORT | {"messages": [user(data_url(scene(1, 1).resize((700, 700))))], "detail": "low"}
+    flat = SHORT | {"messages": [user(picture(scene(1, 1).resize((700, 700))))], "detail": "low"}
     with endless(guarded):
         assert guarded.http.post("/v1/chat/completions", content=padded).status_code == 429
         assert guarded.http.post("/v1/chat/completions", json=flat).status_code == 429
@@ -129,7 +135,10 @@ def test_a_client_that_leaves_frees_its_pages(guarded):
 
     body = json.dumps(SHORT | {"max_tokens": None, "n": 128, "ignore_eos": True})
     head = f"POST /v1/chat/completions HTTP/1.1\r\nHost: a\r\nAuthorization: Bearer {KEY}\r\n"
-    for sent, sign in ((body, "kv_pages_used"), (body[:9], "queue_bytes")):  # not streamed; half sent
+    for sent, sign in (
+        (body, "kv_pages_used"),
+        (body[:9], "queue_bytes"),
+    ):  # not streamed; half sent
         with socket.create_connection(("127.0.0.1", httpx.URL(guarded.url).port)) as connection:
             connection.sendall(f"{head}Content-Length: {len(body)}\r\n\r\n{sent}".encode())
             eventually(lambda sign=sign: sign in guarded.held())
@@ -172,6 +181,10 @@ def test_sigterm_drains_and_leaves_no_process(tiny_qwen):
     "flags", [["--api-key", ""], ["--max-queue", "0"], ["--allow-origin", "example.com/"]]
 )
 def test_slips_in_flags_stop_the_start(flags):
-    done = subprocess.run([*VLM_COMMAND, "serve", "--port", "0", "--model", os.devnull, *flags], capture_output=True, text=True)
+    done = subprocess.run(
+        [*VLM_COMMAND, "serve", "--port", "0", "--model", os.devnull, *flags],
+        capture_output=True,
+        text=True,
+    )
     assert done.returncode == 1 and done.stderr.count("\n") == 1
     assert flags[0] in done.stderr or "API key" in done.stderr

@@ -9,9 +9,10 @@ import pydantic
 import pytest
 import torch
 
-from tests.support.pictures import data_url, scene, user
+from tests.support.pictures import scene, user
+from tests.support.server import picture
 
-PICTURE = data_url(scene(280, 168))
+PICTURE = picture(scene(280, 168))
 
 
 class Verdict(pydantic.BaseModel):
@@ -23,7 +24,7 @@ def test_a_response_is_the_chat_completion(client, chat):
     scene(56, 56).save(pdf, "PDF")
     file = {"filename": "a.pdf", "file_data": base64.b64encode(pdf.getvalue()).decode()}
     parts = [
-        {"type": "input_image", "image_url": PICTURE, "detail": "auto"},
+        {"type": "input_image", "image_url": PICTURE["image_url"]["url"], "detail": "auto"},
         {"type": "input_file", **file},
         {"type": "input_text", "text": "Well?"},
     ]
@@ -79,7 +80,7 @@ def test_an_embedding_is_the_last_state_of_transformers(server, tiny_qwen):
 
 
 def test_embeddings_keep_their_order_and_see_media(server, qwen):
-    inputs = ["A cat", [user(PICTURE)], [user(data_url(scene(280, 168, 1)))], *map(str, range(70))]
+    inputs = ["A cat", [user(PICTURE)], [user(picture(scene(280, 168, 1)))], *map(str, range(70))]
     # The client asks for base64, which its own strict types do not allow for.
     with openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused") as client:
         data = client.embeddings.create(model="tiny", input=inputs).data
@@ -91,7 +92,9 @@ def test_embeddings_keep_their_order_and_see_media(server, qwen):
     np.testing.assert_allclose(alone["data"][0]["embedding"], vectors[1], atol=1e-5)
 
 
-@pytest.mark.parametrize("fields", [{"input": [1, 2]}, {"input": [[1]]}, {"input": ""}, {"dimensions": 8}])
+@pytest.mark.parametrize(
+    "fields", [{"input": [1, 2]}, {"input": [[1]]}, {"input": ""}, {"dimensions": 8}]
+)
 def test_embeddings_refuse(client, fields):
     with pytest.raises(openai.BadRequestError) as caught:
         client.embeddings.create(**{"model": "tiny", "input": "a"} | fields)
@@ -100,7 +103,7 @@ def test_embeddings_refuse(client, fields):
 
 def test_tokenize_counts_what_is_billed_and_runs_nothing(server, chat):
     tools = [{"type": "function", "function": {"name": "f"}}]
-    body = {"messages": [user(data_url(scene(300, 200, 9)), "Hi")], "tools": tools}
+    body = {"messages": [user(picture(scene(300, 200, 9)), "Hi")], "tools": tools}
     before = server.metrics()
     counted = server.http.post("/tokenize", json=body).json()
     assert server.metrics()["vlm_prompt_tokens_total"] == before["vlm_prompt_tokens_total"]
@@ -157,14 +160,20 @@ def test_transcriptions(client, server, shared):
     assert transcribe(language="en", response_format="srt").startswith("1\n00:00:00,")
     assert transcribe(language="en", response_format="vtt").startswith("WEBVTT\n\n1\n00:00:00.")
     form = {"response_format": "verbose_json", "language": "en"}
-    full = server.http.post("/v1/audio/transcriptions", data=form, files={"file": file.read_bytes()}).json()
+    full = server.http.post(
+        "/v1/audio/transcriptions", data=form, files={"file": file.read_bytes()}
+    ).json()
     assert full["duration"] == pytest.approx(2.99, abs=0.05) and full["language"] == "en"
     assert full["segments"][0]["text"] == words
 
 
 @pytest.mark.parametrize(
     ("fields", "param"),
-    [({}, "file"), ({"prompt": "Names"}, "prompt"), ({"timestamp_granularities": ["word"]}, "timestamp_granularities")],
+    [
+        ({}, "file"),
+        ({"prompt": "Names"}, "prompt"),
+        ({"timestamp_granularities": ["word"]}, "timestamp_granularities"),
+    ],
 )
 def test_transcriptions_refuse(client, fields, param):
     with pytest.raises(openai.BadRequestError) as caught:

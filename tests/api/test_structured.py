@@ -12,7 +12,8 @@ import pydantic
 import pytest
 from PIL import Image
 
-from tests.support.pictures import data_url, scene, user
+from tests.support.pictures import scene, user
+from tests.support.server import picture
 from vlm import InvalidInput
 from vlm.engine import grammar
 
@@ -70,14 +71,16 @@ def test_grammars_share_a_batch_with_free_requests(chat):
 
     with ThreadPoolExecutor(12) as pool:
         texts = list(pool.map(ask, range(12), forms))
-    assert all(re.fullmatch(pattern, text) for text in texts[1::3])
+    assert [text for text in texts[1::3] if not re.fullmatch(pattern, text)] == []
     assert set(texts[2::3]) <= set(choices)
     assert texts == list(map(ask, range(12), forms))
 
 
 def test_required_and_named_tools_are_enforced(chat, client):
     tools, options = [tool("bill", Bill), tool("line", Line)], {"max_tokens": 400}
-    (choice,) = chat(tools=tools, tool_choice="required", parallel_tool_calls=False, **options).choices
+    (choice,) = chat(
+        tools=tools, tool_choice="required", parallel_tool_calls=False, **options
+    ).choices
     (call,) = choice.message.tool_calls
     assert choice.finish_reason == "tool_calls" and choice.message.content is None
     {"bill": Bill, "line": Line}[call.function.name].model_validate_json(call.function.arguments)
@@ -95,7 +98,11 @@ def test_python_takes_the_same_options(qwen):
     assert Bill.model_validate_json(reply.text).lines
     answer = '[{"bbox_2d": [28, 0, 56, 900], "label": "cup"}]'
     reply = qwen.ask(
-        "Find it", scene(560, 280), max_pixels=280 * 140, grounding=True, structured_outputs={"choice": [answer]}
+        "Find it",
+        scene(560, 280),
+        max_pixels=280 * 140,
+        grounding=True,
+        structured_outputs={"choice": [answer]},
     )
     assert reply.text == answer and reply.regions[0].box == (56, 0, 112, 280)
 
@@ -104,13 +111,15 @@ def test_regions_are_in_the_upright_original(chat):
     file, exif = io.BytesIO(), Image.Exif()
     exif[0x0112] = 6  # stored on its side
     scene(1120, 560).save(file, "JPEG", exif=exif)
-    turned = "data:image/jpeg;base64," + base64.b64encode(file.getvalue()).decode()
+    turned = {"type": "file", "file": {"file_data": base64.b64encode(file.getvalue()).decode()}}
     answer = 'Picture 1: {"bbox_2d": [14, 28, 70, 280], "label": "cup"}'
     extra = {"grounding": True, "max_pixels": 140 * 280, "structured_outputs": {"choice": [answer]}}
-    messages = [user(turned, data_url(scene(56, 56)), "Find the cup")]
+    messages = [user(turned, picture(scene(56, 56)), "Find the cup")]
     whole = chat(messages, extra, max_tokens=99)
     assert whole.choices[0].message.content == answer
-    assert whole.regions == [{"label": "cup", "box": [56, 112, 280, 1120], "point": None, "media": 0}]
+    assert whole.regions == [
+        {"label": "cup", "box": [56, 112, 280, 1120], "point": None, "media": 0}
+    ]
     assert list(chat(messages, extra, max_tokens=99, stream=True))[-1].regions == whole.regions
 
 

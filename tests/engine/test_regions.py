@@ -10,9 +10,21 @@ SMALL = SeenMedia("image", 1, size=(100, 100), seen_size=(100, 100))
 @pytest.mark.parametrize(
     ("coordinates", "text", "expected"),
     [
-        ("pixels", '```json\n[{"bbox_2d": [10, 20, 30, 40], "label": "a {b}"}]\n```', [("a {b}", (40, 80, 120, 160))]),
-        ("pixels", '{"label": "eye", "point_2d": [[1, 2], [3, 4]]}', [("eye", (4, 8)), ("eye", (12, 16))]),
-        ("pixels", '<points x1="1" y1="2" x2="3.5" y2="4" alt="x">ears</points>', [("ears", (4, 8)), ("ears", (14, 16))]),
+        (
+            "pixels",
+            '```json\n[{"bbox_2d": [10, 20, 30, 40], "label": "a {b}"}]\n```',
+            [("a {b}", (40, 80, 120, 160))],
+        ),
+        (
+            "pixels",
+            '{"label": "eye", "point_2d": [[1, 2], [3, 4]]}',
+            [("eye", (4, 8)), ("eye", (12, 16))],
+        ),
+        (
+            "pixels",
+            '<points x1="1" y1="2" x2="3.5" y2="4" alt="x">ears</points>',
+            [("ears", (4, 8)), ("ears", (14, 16))],
+        ),
         ("pixels", '{"name": "click", "arguments": {"coordinate": [5, 6]}}', [("click", (20, 24))]),
         ("pixels", '{"x1": 1, "y1": 2, "x2": 3, "y2": 4}', [(None, (4, 8, 12, 16))]),
         ("pixels", '{"box": [600, 300, -5, 10]}', [(None, (0, 40, 2000, 1000))]),
@@ -23,7 +35,8 @@ SMALL = SeenMedia("image", 1, size=(100, 100), seen_size=(100, 100))
         ("pixels", "Nothing here, 3 or 4.", []),
         (
             "thousandths",
-            "See <|object_ref_start|>the dog<|object_ref_end|><|box_start|>(100,200),(300,400)<|box_end|>",
+            "See <|object_ref_start|>the dog<|object_ref_end|>"
+            "<|box_start|>(100,200),(300,400)<|box_end|>",
             [("the dog", (200, 200, 600, 400))],
         ),
         (

@@ -10,6 +10,8 @@ from pathlib import Path
 
 import httpx
 
+from tests.support.pictures import data_url
+
 VLM_COMMAND = [sys.executable, "-m", "vlm_api"]
 
 
@@ -73,3 +75,8 @@ class Server:
         names = "requests_open queue_bytes sequences_running sequences_waiting kv_pages_used"
         metrics = self.metrics()
         return {n: v for n in [*names.split(), "feature_tokens_used"] if (v := metrics[f"vlm_{n}"])}
+
+
+def picture(image, kind="PNG"):
+    """A message part as a client sends it."""
+    return {"type": "image_url", "image_url": {"url": data_url(image, kind)}}

@@ -39,7 +39,7 @@ class Runner:
         # Zeros, since attention may multiply the unused slots of a page by a zero weight.
         shape = config.attention.cache_shape(budgets.pages, budgets.page_size)
         self._caches = [
-            torch.zeros(shape, dtype=backend.dtype, device=backend.device)
+            torch.zeros(shape, dtype=backend.cache_dtype, device=backend.device)
             for _ in range(config.layers)
         ]
         self._attention = backend.paged_attention(config.attention, budgets.page_size)

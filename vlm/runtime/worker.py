@@ -42,9 +42,11 @@ def load_model(
 ) -> tuple[Backend, Model]:
     """All that can be checked from the headers is checked before any weights are read."""
     stored = None if config.random_weights else StoredTensors(checkpoint)
-    parameters = audit(checkpoint, stored.shapes if stored else None)
+    parameters = audit(checkpoint, stored.shapes if stored else None, config.quantization == "fp8")
     dtype = checkpoint.config.get("dtype") or checkpoint.config.get("torch_dtype", "bfloat16")
-    backend = open_backend(device, config.dtype, dtype, parameters)
+    backend = open_backend(
+        device, config.dtype, dtype, parameters, config.quantization, config.kv_cache_dtype
+    )
     check_weights_fit(backend, config, parameters)
     if config.max_memory:
         backend.limit_memory(config.max_memory)
@@ -56,9 +58,11 @@ def describe(backend: Backend, config: EngineConfig, model: Model, sizes: Sizes)
     decoder, budgets, length = model.decoder.config, sizes.budgets, sizes.max_model_len
     why = "the checkpoint's" if length == decoder.max_positions else "all that fits"
     summary = (
-        f"{str(backend.dtype).removeprefix('torch.')} on the {backend.name}; "
+        f"{str(backend.dtype).removeprefix('torch.')}{' with FP8 weights' * backend.fp8_weights} "
+        f"on the {backend.name}; "
         f"a context of {length} tokens ({'as asked' if config.max_model_len else why}); "
         f"a KV pool of {(budgets.pages - 1) * budgets.page_size}"
+        f"{' in FP8' * (config.kv_cache_dtype == 'fp8')}"
     )
     limits = budgets.seats, budgets.feature_tokens, sizes.slice_tokens, decoder.vocab_size
     return Ready(summary, length, *limits)

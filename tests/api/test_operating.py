@@ -25,7 +25,16 @@ ENDLESS = SHORT | {"max_tokens": None, "n": 128, "extra_body": {"ignore_eos": Tr
 
 @pytest.fixture(scope="module")
 def guarded(tiny_qwen):
-    limits = ["--max-queue", "2", "--max-queue-size", "2MB", "--max-body-size", "3MB", "--max-running", "1"]
+    limits = [
+        "--max-queue",
+        "2",
+        "--max-queue-size",
+        "2MB",
+        "--max-body-size",
+        "3MB",
+        "--max-running",
+        "1",
+    ]
     with Server(tiny_qwen, *FLAGS, *limits, "--allow-origin", ORIGIN, key=KEY) as running:
         yield running
 

@@ -51,5 +51,12 @@ def test_the_examples_of_the_manual_work(shared, real, tmp_path, monkeypatch, ca
     monkeypatch.chdir(tmp_path)
     exec(program.replace("http://127.0.0.1:8000", real.url), {"__name__": "manual"})
     printed = capsys.readouterr().out
-    for words in ("store='Contoso'", "\nreceipt\n", "Oslo", "\nrepetition\n", "[576, 576]", "young man"):
+    for words in (
+        "store='Contoso'",
+        "\nreceipt\n",
+        "Oslo",
+        "\nrepetition\n",
+        "[576, 576]",
+        "young man",
+    ):
         assert words in printed

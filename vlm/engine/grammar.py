@@ -41,7 +41,7 @@ def answer_rule(options: ChatOptions) -> str | None:
         if regex := outputs.get("regex"):
             from llguidance import regex_to_lark
 
-            rules.append(f"/{regex_to_lark(_encodable(regex))}/")
+            rules.append(f"/{regex_to_lark(_encodable(regex), use_ascii='d')}/")  # \d is 0 to 9
         if choices := outputs.get("choice"):
             rules.append(f"CHOICE\nCHOICE: {' | '.join(map(_text, choices))}")
     if len(rules) > 1:

@@ -13,13 +13,13 @@ import transformers
 from einops import rearrange
 from PIL import Image
 
-from tests.processors.media.drawn import movie
+from tests.processors.media.drawn import movie, saved
 from tests.support.checkpoints import write_json
 from tests.support.families import COLOURS, WRITERS, load_oracle, recorded, sound
 from tests.support.oracle import hf_greedy
 from tests.support.pictures import page, scene, user
 from tests.support.rig import Rig
-from vlm import VLM, InvalidInput
+from vlm import VLM, InvalidInput, load_image
 
 SEEING = [name for name in WRITERS if name != "qwen2_audio"]
 RATE = 10  # frames a second in the film
@@ -52,6 +52,8 @@ def families(tmp_path_factory):
     made = {}
 
     def family(name):
+        if name == "kimi_vl":
+            pytest.importorskip("transformers.models.kimi_k25")
         if name not in made:
             folder = WRITERS[name](tmp_path_factory.mktemp(name))
             made[name] = SimpleNamespace(name=name, folder=folder, rig=Rig(folder))
@@ -226,10 +228,14 @@ def kimi_picture(image, limit=320):
 
 
 @pytest.mark.parametrize("size", [(5, 3), (100, 61), (280, 224), (827, 1169)], ids=str)
-def test_kimi_shrinks_a_large_picture_and_pads_each_with_black(families, size):
+@pytest.mark.parametrize("kind", ["PNG", "JPEG"])
+def test_kimi_shrinks_a_large_picture_and_pads_each_with_black(families, size, kind):
     family, image = families("kimi_vl"), page(*size)
-    ours = kimi_inputs(family, check(family, [user(image)]))["pixel_values"]
-    assert (ours - kimi_picture(image)).abs().mean() * 255 * max(COLOURS["image_std"]) < 0.5
+    url = saved(image, kind)
+    ours = kimi_inputs(family, check(family, [user(url)]))["pixel_values"]
+    assert (ours - kimi_picture(load_image(url))).abs().mean() * 255 * max(
+        COLOURS["image_std"]
+    ) < 0.5
 
 
 def test_kimi_takes_a_video_as_its_frames(families):
@@ -261,6 +267,15 @@ def test_kimi_keeps_a_strip_within_its_positions(families):
     assert item.grid == (1, 2, 286)
     (item,) = families("kimi_vl").rig.prepare([user(scene(30_000, 3))]).prompt.items
     assert item.grid[2] < 512
+    low = families("kimi_vl").rig.prepare([user(scene(30_000, 3))], max_pixels=100 * 28 * 28)
+    assert low.prompt.items[0].grid == (1, 2, 200)
+
+
+@pytest.mark.parametrize("name", SEEING)
+@pytest.mark.parametrize("most", [1, 5])
+def test_filling_the_last_slice_adds_no_frame(families, name, most):
+    job = families(name).rig.prepare([user(film(6))], max_frames=most)
+    assert len(job.media[0].frame_times) == most
 
 
 @pytest.mark.parametrize("seconds", [0.09, 1.0, 1.01, 1.03, 30])

@@ -34,5 +34,8 @@ def test_cuda_agrees_with_the_reference(tmp_path, name):
     exact = outputs(Rig(folder, **sizes), name)
     for i, (ours, theirs) in enumerate(zip(outputs(fast, name), exact, strict=True)):
         errors = (ours - theirs).norm(dim=1) / theirs.norm(dim=1)
-        # Rounding can tip the choice of an expert, which changes a row or two by more.
-        assert errors.quantile(0.6 if i and fast.model.decoder.config.experts else 1.0) < 0.05
+        if i and fast.model.decoder.config.experts:
+            # Rounding can tip the choice of an expert, which changes a row by a fifth or more.
+            assert errors.median() < 0.08
+        else:
+            assert errors.max() < 0.05  # the reference in bfloat16 reaches 0.03

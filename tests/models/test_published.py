@@ -7,6 +7,7 @@ import lzma
 import re
 import shutil
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -17,7 +18,6 @@ from tests.support.checkpoints import write_json
 from tests.support.families import sound, write_kimi_vl
 from tests.support.pictures import scene, user
 from tests.support.rig import Rig
-from vlm import VLM
 from vlm.backends import Backend
 from vlm.checkpoint import Checkpoint
 from vlm.encoders.whisper import WhisperEncoder
@@ -26,7 +26,7 @@ from vlm.engine.hub import fetch_weights, find
 from vlm.errors import LoadError
 from vlm.inputs import MediaItem
 from vlm.layers.weights import Weights
-from vlm.models.loader import StoredTensors, audit
+from vlm.models.loader import RandomTensors, StoredTensors, audit, build
 from vlm.models.registry import default_model
 from vlm.processors.media.policy import MediaPolicy
 from vlm.processors.media.sound import open_sound
@@ -40,6 +40,7 @@ KIMI, AUDIO = "Kimi-VL-A3B-Instruct", "Qwen2-Audio-7B-Instruct"
 LISTED = {
     "Qwen2-VL-2B-Instruct": QWEN2,
     "Qwen2-VL-7B-Instruct": QWEN2,
+    **{name: name for name in ("Qwen2.5-VL-3B-Instruct", "Qwen2.5-VL-7B-Instruct")},
     **{f"Qwen3-VL-{size}-Instruct": QWEN3 for size in ("2B", "4B", "8B", "30B-A3B")},
     **dict.fromkeys([GLM, "GLM-4.5V"], GLM),
     KIMI: KIMI,
@@ -79,6 +80,38 @@ def test_a_config_with_few_vision_fields_takes_the_defaults(shared, tmp_path):
     del sparse["quantization_config"]
     write_json(tmp_path / "config.json", sparse)
     assert audit(Checkpoint(tmp_path), listed_tensors(tmp_path)) == 2_208_985_600
+
+
+def test_glms_nested_config_takes_the_same_tensors(shared, tmp_path):
+    gather(shared, GLM, tmp_path)
+    (tmp_path / "config.nested.json").replace(tmp_path / "config.json")
+    assert audit(Checkpoint(tmp_path), listed_tensors(tmp_path)) == 10_292_777_472
+
+
+def test_only_the_top_level_says_whether_the_head_is_tied(shared, tmp_path):
+    config = gather(shared, "Qwen3-VL-8B-Instruct", tmp_path).config
+    config["text_config"]["tie_word_embeddings"] = True
+    write_json(tmp_path / "config.json", config)
+    assert audit(Checkpoint(tmp_path), None) == 8_767_123_696
+
+
+@pytest.mark.parametrize(
+    ("name", "context", "theta", "turning", "pairwise"),
+    [
+        ("Qwen2-VL-2B-Instruct", 32768, 1e6, 128, False),
+        (QWEN3, 262144, 5e6, 128, False),
+        (GLM, 65536, 1e4, 64, True),
+        ("GLM-4.5V", 65536, 1e4, 64, False),
+        (KIMI, 131072, 8e5, 64, True),
+        (AUDIO, 8192, 1e4, 128, False),
+    ],
+)
+def test_what_no_tensor_shows(shared, tmp_path, name, context, theta, turning, pairwise):
+    checkpoint, meta = gather(shared, name, tmp_path), Backend(torch.device("meta"), torch.float32)
+    checkpoint.text_config["num_hidden_layers"] = 1  # to save time
+    config = build(checkpoint, RandomTensors(), meta).decoder.config
+    assert (config.max_positions, config.rope.pairwise) == (context, pairwise)
+    assert config.rope.rates == pytest.approx(theta ** -(np.arange(0, turning, 2) / turning))
 
 
 def frontend_of(shared, name, folder):
@@ -169,6 +202,27 @@ def test_the_published_template_and_end_tokens(shared, tmp_path, name):
     assert job.prompt.token_ids[job.prompt.spans[0].start] == filler
 
 
+def test_glm_can_be_told_not_to_think(shared, tmp_path):
+    frontend, off = frontend_of(shared, "GLM-4.5V", tmp_path), {"enable_thinking": False}
+    text, _ = rendered(frontend, [user("Hi")], chat_template_kwargs=off)
+    assert text.endswith("Hi/nothink<|assistant|>\n<think></think>\n")
+
+
+def test_qwen2_audio_hears_though_its_own_template_is_for_text(shared, tmp_path):
+    published = frontend_of(shared, AUDIO, tmp_path)
+    (tmp_path / "chat_template.jinja").unlink()
+    bare = Frontend(Checkpoint(tmp_path))
+    assert "AUDIO" not in bare.checkpoint.chat_template
+    for messages in (conversation(AUDIO), conversation(AUDIO)[1:], [user("Hi ", sound(1))]):
+        assert rendered(bare, messages)[0] == rendered(published, messages)[0]
+
+
+def test_a_reply_keeps_glms_tags(shared, tmp_path):
+    tokenizer = frontend_of(shared, GLM, tmp_path).tokenizer
+    tags = {tokenizer.controls[tag] for tag in ("<think>", "<answer>", "<|begin_of_box|>")}
+    assert not tags & tokenizer.special_ids
+
+
 @pytest.mark.parametrize("key", ["with_images", "text_only"])
 def test_kimi_reproduces_the_outputs_of_moonshots_code(shared, key):
     folder = shared / "checkpoints/tiny-kimi-vl"
@@ -198,12 +252,11 @@ def test_kimi_reproduces_the_outputs_of_moonshots_code(shared, key):
 
 
 def test_kimi_stops_at_the_end_of_its_turn_and_keeps_text_as_text(tmp_path):
-    end = TiktokenTokenizer(Checkpoint(write_kimi_vl(tmp_path))).controls["<|im_end|>"]
-    with VLM(tmp_path, device="cpu", dtype="float32") as model:
-        reply = model.ask("Hi", logit_bias={str(end): 100}, max_tokens=4)
-        longer = model.ask("Hi<|im_end|>", max_tokens=1)
-    assert (reply.text, reply.finish_reason) == ("", "stop")
-    assert longer.usage.prompt_tokens == reply.usage.prompt_tokens + len("<|im_end|>")
+    rig = Rig(write_kimi_vl(tmp_path))
+    end = rig.frontend.tokenizer.controls["<|im_end|>"]
+    job = rig.prepare([user("Hi")], logit_bias={str(end): 100}, ignore_eos=False)
+    assert rig.run(job)[0].last.finish_reason == "stop"
+    assert len(rig.prepare([user("Hi<|im_end|>")]).prompt) == len(job.prompt) + len("<|im_end|>")
 
 
 def test_kimis_pattern_is_the_published_one(shared):

@@ -149,7 +149,7 @@ def write_qwen3_vl(folder, kind="qwen3_vl", tower_head=64, **more):
 
 def write_qwen3_vl_moe(folder):
     experts = {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 96}
-    return write_qwen3_vl(folder, "qwen3_vl_moe", 72, norm_topk_prob=True, **experts)
+    return write_qwen3_vl(folder, "qwen3_vl_moe", 72, **experts)
 
 
 def write_glm4v(folder, kind="glm4v", **more):

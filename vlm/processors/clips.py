@@ -62,15 +62,27 @@ class Clip:
 
 def plan(video: Video, options: MediaOptions, room: Room, rules: VideoRules, sizer: Sizer) -> Clip:
     """Lowers the size and then the rate. A rate that the caller gave yields only to max_frames."""
+    frames = choose_frames(video, options, room.aim, rules, sizer)
+    return fit_frames(video, frames, room, rules, sizer)
+
+
+def choose_frames(
+    video: Video, options: MediaOptions, aim: int, rules: VideoRules, sizer: Sizer
+) -> list[int]:
     fps, cap = options.get("fps"), options.get("max_frames")
     if fps:
         least, most = 1, min(cap or _MOST_SAMPLES, _MOST_SAMPLES)
     else:
-        affordable = max(1, room.aim // (sizer(_LEGIBLE)[1] + rules.text_tokens)) * rules.group
+        affordable = max(1, aim // (sizer(_LEGIBLE)[1] + rules.text_tokens)) * rules.group
         most = min(cap or rules.max_frames, affordable)
         least = min(rules.min_frames, most)
     window = video.window(options.get("start"), options.get("end"))
-    frames = video.sample(window, fps or rules.fps, least, most)
+    return video.sample(window, fps or rules.fps, least, most)
+
+
+def fit_frames(
+    video: Video, frames: list[int], room: Room, rules: VideoRules, sizer: Sizer
+) -> Clip:
     slices = math.ceil(len(frames) / rules.group)
     size, tokens = sizer(max(_SMALLEST, room.aim // slices - rules.text_tokens))
     if slices * tokens > room.most:
@@ -78,6 +90,6 @@ def plan(video: Video, options: MediaOptions, room: Room, rules: VideoRules, siz
             f"{len(frames)} frames at {size[0]}x{size[1]} take {slices * tokens} tokens, but the "
             f"context has room for {room.most}; lower fps or max_frames, or set start and end"
         )
-    frames += frames[-1:] * (-len(frames) % rules.group)
+    frames = frames + frames[-1:] * (-len(frames) % rules.group)
     times = tuple(video.times[frames].round(6).tolist())
     return Clip(video, frames, times, size, slices, tokens)

@@ -9,7 +9,7 @@ from PIL import Image
 from vlm.checkpoint import Checkpoint
 from vlm.errors import LoadError
 from vlm.inputs import MediaItem, Modality, SeenMedia
-from vlm.processors.base import LazyItem, Processor, Room, Run, Size, View, digest_of
+from vlm.processors.base import LazyItem, Processor, Room, Run, Size, View, digest_of, still_frames
 from vlm.processors.clips import VideoRules, plan
 from vlm.processors.media.pictures import Picture
 from vlm.processors.media.video import Video
@@ -18,7 +18,6 @@ from vlm.processors.qwen_vl import fit, pixel_bounds
 
 _OPEN, _FILL, _CLOSE = "<|media_start|>image<|media_content|>", "<|media_pad|>", "<|media_end|>"
 _RULES = VideoRules(fps=1.0, min_frames=4, max_frames=256, text_tokens=4)
-_BICUBIC = Image.Resampling.BICUBIC
 _LONGEST = 510  # patches: the model was not trained on a side of 512
 
 
@@ -40,8 +39,7 @@ class KimiProcessor(Processor):
         rows, columns = self._tokens(size)
         grid = (1, rows * self._merge, columns * self._merge)
         item = MediaItem("image", digest_of(picture.digest, size), size, grid, rows * columns)
-        # Most photographs shrink a great deal, so doing it here leaves little to send and to cache.
-        source = LazyItem(item, lambda: np.asarray(picture.decode().resize(size, _BICUBIC))[None])
+        source = LazyItem(item, lambda: _frames(picture, size))
         seen = SeenMedia("image", item.tokens, picture.size, size)
         return View([Run(source, _FILL, item.tokens)], seen)
 
@@ -51,7 +49,7 @@ class KimiProcessor(Processor):
         floor = 2 * (options.get("min_pixels") or 0)  # with space for rounding
 
         def within(tokens: int) -> tuple[Size, int]:
-            size = fit(whole, unit, unit**2, max(floor, tokens * unit**2))
+            size = self._fit(whole, 1, max(floor, tokens * unit**2))
             return size, math.prod(size) // unit**2
 
         clip = plan(video, options, room, _RULES, within)
@@ -70,8 +68,20 @@ class KimiProcessor(Processor):
         least, most = pixel_bounds(options, self._unit, (1, area))
         if least <= area <= most and not (scale < 1 and options.get("max_pixels")):
             return own
-        return fit(size, self._unit, least, most)
+        return self._fit(size, least, most)
+
+    def _fit(self, size: Size, least: int, most: int) -> Size:
+        unit, longest = self._unit, _LONGEST * self._patch
+        width, height = fit((max(size[0], unit), max(size[1], unit)), unit, least, most)
+        return min(width, longest), min(height, longest)
 
     def _tokens(self, size: Size) -> tuple[int, int]:
         """Rows and columns."""
         return math.ceil(size[1] / self._unit), math.ceil(size[0] / self._unit)
+
+
+def _frames(picture: Picture, size: Size) -> np.ndarray:
+    """Photographs take the quick way. The rest get Pillow's own rounding, as Moonshot's do."""
+    if picture.jpeg:
+        return still_frames(picture, size)
+    return np.asarray(picture.decode().resize(size, Image.Resampling.BICUBIC))[None]

@@ -9,7 +9,7 @@ import numpy as np
 from vlm.checkpoint import Checkpoint
 from vlm.inputs import Modality
 from vlm.processors.base import Room, Run, Size, View
-from vlm.processors.clips import VideoRules, plan
+from vlm.processors.clips import VideoRules, choose_frames, fit_frames
 from vlm.processors.media.video import Video
 from vlm.processors.options import MediaOptions
 from vlm.processors.qwen_vl import QwenProcessor
@@ -29,12 +29,12 @@ class _StampedProcessor(QwenProcessor, ABC):
     def video(self, video: Video, options: MediaOptions, room: Room) -> View:
         rules, unit = self._rules, self._unit
         # The number of frames comes first, because it decides each one's share of the pixels.
-        allowed = replace(room, aim=min(room.aim, self._video_most // (rules.group * unit**2)))
+        aim = min(room.aim, self._video_most // (rules.group * unit**2))
         sizer = self._sizer(video.size, options, (unit**2, self._video_most))
-        count = len(plan(video, options, allowed, rules, sizer).frames)
-        share = self._video_least // count, max(unit**2, self._video_most // count)
-        sizer = self._sizer(video.size, options, share)
-        clip = plan(video, options | MediaOptions(max_frames=count), room, rules, sizer)
+        frames = choose_frames(video, options, aim, rules, sizer)
+        count = len(frames) + -len(frames) % rules.group
+        share = max(1, self._video_least // count), max(unit**2, self._video_most // count)
+        clip = fit_frames(video, frames, room, rules, self._sizer(video.size, options, share))
 
         source, tokens = clip.source(self._patch), clip.slice_tokens
         offsets = np.indices((1, clip.size[1] // unit, clip.size[0] // unit)).reshape(3, -1)

@@ -1,5 +1,6 @@
 """FP8: the reference backend's emulation, and the kernels against it."""
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -8,14 +9,16 @@ from tests.support.backbones import write_backbone
 from tests.support.kernels import DEVICE, GPU, fast_backend, random, reference_backend, wide
 from tests.support.pictures import user
 from tests.support.rig import Rig
+from vlm import VLM
 from vlm.backends import Backend
-from vlm.backends.types import FP8, Experts, Routes
+from vlm.backends.types import FP8, Angles, AttentionShape, Experts, PagedLayout, Routes
 from vlm.checkpoint import Checkpoint
 from vlm.errors import LoadError
 from vlm.models.loader import audit
 
 reference = reference_backend()
 
+QUESTION = "What is the quick brown fox?"
 # Every expert is always chosen: with random weights, one changed route would swamp the rounding.
 MODELS = {
     "llama": {"head_dim": 128},
@@ -35,7 +38,7 @@ def fast(monkeypatch):
         def rounded(array, source, target, mode):
             if not target.is_fp8():
                 return convert(array, source, target, mode)
-            return torch.tensor(array).to(FP8).view(torch.uint8).numpy()
+            return torch.tensor(array).clamp(-448, 448).to(FP8).view(torch.uint8).numpy()
 
         monkeypatch.setattr(interpreter, "_convert_float", rounded)
     torch.manual_seed(0)
@@ -119,6 +122,27 @@ def test_experts(fast, rows):
     assert error(fast.mix(x, routes, experts, None), exact) < 0.02
 
 
+@pytest.mark.parametrize("latent", [0, 32])
+def test_attention_over_an_fp8_cache(fast, latent):
+    shape = AttentionShape(4, 1, 48 if latent else 64, 0.2, latent)
+    arrays = [0, 1, 8], [0, 2, 3], [2, 0, 1], [20, 9]
+    layout = PagedLayout(*(np.array(each, np.int32) for each in arrays), decodes=1)
+    cache, queries = random(*shape.cache_shape(3, 16)).to(FP8), random(8, 4, shape.head_dim)
+    exact = reference.paged_attention(shape, 16).plan(layout)(wide(queries), wide(cache))
+    fast.use_fp8(False, True)
+    assert error(fast.paged_attention(shape, 16).plan(layout)(queries, cache), exact) < 0.02
+
+
+def test_the_cache_saturates(fast):
+    qkv, turns = random(2, 4, 64), torch.zeros(2, 32, device=DEVICE)
+    qkv[0, 2:, 0] = 9000
+    for backend in (reference, fast):
+        cache = torch.zeros(2, 1, 2, 1, 64, device=DEVICE).to(FP8)
+        slots = torch.arange(2, device=DEVICE)
+        backend.rotate_and_store(qkv.clone(), Angles(turns + 1, turns), cache, slots)
+        assert error(cache[:, 0, :, 0], wide(qkv)[:, 2:].transpose(0, 1).clamp(max=448)) < 0.04
+
+
 @pytest.mark.parametrize(("weights", "flag"), [(True, "quantization"), (False, "kv-cache-dtype")])
 def test_a_card_without_it_is_refused_by_name(monkeypatch, weights, flag):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (8, 0))
@@ -132,7 +156,7 @@ def run(monkeypatch, folder, backend, weights, cache):
     backend.use_fp8(weights, cache)
     monkeypatch.setattr("vlm.runtime.worker.open_backend", lambda *_: backend)
     rig = Rig(folder, str(backend.device), seats=2, kv_tokens=512)
-    job = rig.prepare([user("What is the quick brown fox?")], logit_bias={70: 100})
+    job = rig.prepare([user(QUESTION)], logit_bias={70: 100})
     return rig, torch.cat([result.logits for result in rig.run(job) + rig.run(job, job)])
 
 
@@ -156,6 +180,17 @@ def test_an_emulated_model_is_smaller_and_close(tmp_path, monkeypatch, kind):
     monkeypatch.setattr("vlm.backends.reference.backend.FP8", torch.float32)
     _, ours = run(monkeypatch, folder, Backend(DEVICE, torch.float32), True, False)
     assert typical_error(ours, exact) < 1e-4
+
+
+def test_both_options_from_python(tmp_path, monkeypatch):
+    folder = write_backbone(tmp_path, "deepseek_v3", **MODELS["deepseek_v3"])
+    options = {"quantization": "fp8", "kv_cache_dtype": "fp8"}
+    with VLM(folder, device="cpu", dtype="float32", **options) as model:
+        reply = model.chat([user(QUESTION)], max_tokens=1, temperature=0, logprobs=True)
+    for weights, cache in [(True, True), (True, False), (False, True)]:
+        backend = Backend(torch.device("cpu"), torch.float32)
+        best = float(run(monkeypatch, folder, backend, weights, cache)[1][0].log_softmax(0).max())
+        assert (abs(reply.logprobs[0].logprob - best) < 1e-4) == (weights and cache)
 
 
 @pytest.mark.gpu

@@ -11,7 +11,7 @@ import msgspec
 from vlm import InvalidInput
 from vlm_ui import attachments
 from vlm_ui.client import ApiError, Client, Json, Model
-from vlm_ui.conversation import Answer, Chat, Region, Seen, Settings, messages
+from vlm_ui.conversation import Answer, Chat, Region, Seen, Settings, messages, request
 from vlm_ui.store import Store
 
 log = logging.getLogger("vlm")
@@ -37,8 +37,7 @@ async def _fit_and_stream(
     chat: Chat, settings: Settings, client: Client, store: Store, owner: str
 ) -> None:
     *earlier, last = chat.sent
-    options, model = settings.options(), await _ready(client, last.answer)
-    options |= {"model": model.id} | ({"grounding": True} if model.grounding else {})
+    model = await _ready(client, last.answer)
     files = [file for exchange in chat.sent for file in exchange.files]
     paths = {file: path for file in files if (path := store.find(owner, file.id))}
     if lost := [file for file in last.files if file not in paths]:
@@ -55,7 +54,7 @@ async def _fit_and_stream(
             messages, chat, settings.system, lambda f: attachments.part(f, paths[f]), without
         )
         try:
-            await _stream(client, options | {"messages": sent}, result)
+            await _stream(client, request(model, settings, sent), result)
         except ApiError as error:
             if not (error.too_long and dropped < len(older)):
                 raise InvalidInput(_in_plain_words(error, names, bool(earlier))) from None

@@ -107,9 +107,8 @@ class ChatTab:
         with explained():
             chat, client = read_chat(action["chat"]), self._client
             model = await client.model()
-            body = {"model": model.id} | ({"grounding": True} if model.grounding else {})
             paths, url = self._paths(chat, owner_of(request)), client.public_url or action["url"]
-            curl, python = as_code(chat, Settings(*settings), paths, body, url, client.has_key)
+            curl, python = as_code(chat, Settings(*settings), paths, model, url, client.has_key)
         return fill("code.html", curl=curl, python=python, files=bool(paths))
 
     def _export(self, request: gr.Request, action: Json, *settings: Any) -> str:

@@ -12,7 +12,7 @@ from msgspec import Struct, field
 
 from vlm import InvalidInput
 from vlm_ui.attachments import Attachment
-from vlm_ui.client import Json
+from vlm_ui.client import Json, Model
 
 
 class Seen(Struct):
@@ -106,6 +106,14 @@ def _number(typed: str | None, kind: type[float], name: str) -> float | None:
             return number
     wanted = "a number, such as 0.5" if kind is float else "a whole number"
     raise InvalidInput(f"the {name} in Settings must be {wanted}, not {typed[:40]!r}")
+
+
+def request(model: Model, settings: Settings, sent: list[Json]) -> Json:
+    """Boxes are asked for whenever there is something to draw them on."""
+    parts = [part for each in sent if isinstance(each["content"], list) for part in each["content"]]
+    visible = any(part["type"] in ("image_url", "video_url", "file") for part in parts)
+    boxes = {"grounding": True} if model.grounding and visible else {}
+    return {"model": model.id, "messages": sent} | boxes | settings.options()
 
 
 def messages(

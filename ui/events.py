@@ -6,6 +6,7 @@ from html import escape
 from typing import Any
 
 import gradio as gr
+from fastapi import HTTPException, Request
 from gradio.events import Dependency
 
 from vlm import InvalidInput
@@ -27,6 +28,7 @@ def listen(
         outputs,
         js=js,
         preprocess=False,
+        trigger_mode="multiple",  # or a click just as an answer ends would be lost
         show_progress="hidden",
         api_visibility="private",
         concurrency_limit=None,  # the engine does the queueing
@@ -50,6 +52,18 @@ def download(button: gr.Button, make: Callable[..., str], inputs: Sequence[Any],
     url = gr.Textbox(visible=False)
     made = listen([button.click], make, inputs, [url], js)
     made.success(None, url, js="url => vlm.page.download(url)")
+
+
+async def refuse_links(request: Request) -> None:
+    """Gradio downloads any file in an event whose path is a URL, past the API's limits."""
+
+    def has_link(value: object) -> bool:
+        if isinstance(value, dict):
+            return "://" in str(value.get("path")) or any(map(has_link, value.values()))
+        return isinstance(value, list) and any(map(has_link, value))
+
+    if request.method == "POST" and has_link(await request.json()):
+        raise HTTPException(400, "Files must be uploaded.")
 
 
 @contextmanager

@@ -13,6 +13,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import threading
 from pathlib import Path
 
 import httpx
@@ -34,18 +35,25 @@ class WebChat:
         self._url = f"http://{f'[{host}]' if ':' in host else host}:{address[1]}"
         self._api, self._key = api, api_key
         self._child: _Child | None = None
+        self._lock = threading.RLock()
+
+    def start(self) -> "_Child":
+        """Returns at once; visitors wait on the child's socket. Replaces a child that has died."""
+        with self._lock:
+            if not self._child or self._child.process.poll() is not None:
+                self.close()
+                self._child = _Child(self._url, self._key)
+            return self._child
 
     def close(self) -> None:
-        if self._child:
-            self._child.close()
-            self._child = None
+        with self._lock:
+            if self._child:
+                self._child.close()
+                self._child = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http" or not is_page(scope["path"]):
             return await self._api(scope, receive, send)
-        if not self._child or self._child.process.poll() is not None:
-            self.close()
-            self._child = _Child(self._url, self._key)  # visitors wait on its socket meanwhile
         request = Request(scope, receive)
         target = scope["raw_path"] + (b"?" + scope["query_string"]) * bool(scope["query_string"])
         outgoing = httpx.Request(
@@ -56,7 +64,7 @@ class WebChat:
             extensions={"target": target},
         )
         try:
-            response = await self._child.transport.handle_async_request(outgoing)
+            response = await self.start().transport.handle_async_request(outgoing)
         except ClientDisconnect:
             return None
         except httpx.TransportError:

@@ -3,12 +3,12 @@
 from typing import Any
 
 import gradio as gr
-from fastapi import FastAPI
+from fastapi import Depends, FastAPI
 
 from vlm_ui.caption_tab import CaptionTab
 from vlm_ui.chat_tab import ChatTab
 from vlm_ui.client import ApiError, Client
-from vlm_ui.events import listen, script
+from vlm_ui.events import listen, refuse_links, script
 from vlm_ui.examples import EXAMPLES
 from vlm_ui.render import fill
 from vlm_ui.routes import STATIC
@@ -22,6 +22,7 @@ def mount_page(app: FastAPI, client: Client, store: Store) -> None:
         app,
         page,
         "/",
+        app_kwargs={"dependencies": [Depends(refuse_links)]},
         theme=_theme(),
         head=fill("head.html"),
         favicon_path=str(STATIC / "icon.svg"),

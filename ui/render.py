@@ -27,7 +27,8 @@ def _marked(answer: Answer) -> list[tuple[Seen, list[tuple[Region, int]]]]:
     return [
         (seen, regions)
         for index, seen in enumerate(answer.media)
-        if seen.file and seen.size and (regions := [h for h in hues if h[0].media == index])
+        if seen.file and seen.size and not seen.frame_times  # a region names no frame
+        if (regions := [pair for pair in hues if pair[0].media == index])
     ]
 
 

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from vlm_ui import attachments
 from vlm_ui.attachments import Attachment
-from vlm_ui.client import Json
-from vlm_ui.conversation import Chat, Settings, messages
+from vlm_ui.client import Json, Model
+from vlm_ui.conversation import Chat, Settings, messages, request
 
 _OPENAI_OPTIONS = ("model", "messages", "temperature", "max_tokens", "response_format")
 
@@ -19,11 +19,11 @@ def as_code(
     chat: Chat,
     settings: Settings,
     paths: Mapping[Attachment, Path],
-    body: Json,
+    model: Model,
     url: str,
     key: bool,
 ) -> tuple[str, str]:
-    """For curl and for Python. `body` has the request's fields that no setting gives."""
+    """For curl and for Python."""
     mark = secrets.token_hex(8)  # stands for a file's data; no text of the user's can imitate it
     names: list[str] = []
 
@@ -35,7 +35,7 @@ def as_code(
     last = chat.exchanges[-1].answer
     absent = {file for each in chat.sent for file in each.files if file not in paths}
     sent, _ = messages(chat, settings.system, part, {*last.left_out, *absent})
-    body = body | {"messages": sent[:-1] if last.text else sent} | settings.options()
+    body = request(model, settings, sent[:-1] if last.text else sent)
     return _curl(body, url, key, mark, names), _python(body, url, key, mark, names)
 
 

@@ -9,6 +9,7 @@ import re
 import resource
 import signal
 import socket
+import sys
 import time
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
@@ -72,6 +73,8 @@ def run(flags: Namespace) -> int:
         log.info(
             "serving at http://%s:%d", f"[{flags.host}]" if ":" in flags.host else flags.host, port
         )
+        if sys.stderr.isatty() and not flags.no_ui:  # a person is about to open that address
+            chat.start()
 
     def supervise() -> None:
         try:

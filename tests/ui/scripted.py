@@ -60,6 +60,8 @@ class ScriptedApi:
 
     async def _chat(self, request: Request):
         self.requests.append(body := await request.json())
+        if body.get("grounding") and not attached(body):
+            return JSONResponse({"error": {"message": "grounding needs a picture"}}, 400)
         if len(attached(body)) > self.most_files:
             error = {"message": "the prompt is too long", "code": "context_length_exceeded"}
             return JSONResponse({"error": error}, 400)

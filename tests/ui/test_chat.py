@@ -100,6 +100,7 @@ def test_retry_edit_reload_and_new_chat_keep_the_attachments_right(user, api):
     user.button("Edit").first.click()
     user.button("Remove this attachment").first.click()
     user.page.get_by_label("Edit your message").first.fill("Changed")
+    user.page.once("dialog", lambda dialog: dialog.accept())
     user.button("Send again").click()
     expect(user.page.locator(".reply")).to_have_text(["Answer 4."])
     (message,) = api.requests[3]["messages"]
@@ -227,7 +228,7 @@ def test_settings_reach_the_api_and_the_copied_code_asks_the_same(user, api, tmp
     user.set("Temperature", "0,5")
     user.set("JSON schema", "{broken")
     user.page.reload()
-    name, text = "it's $(a) `b`.png", 'Say "$HOME" `id` \\n é\nEOF'
+    name, text = "it's $(a) `b`.png", 'Say "$HOME" `id` ${1+1} {{a}} \\n é\nEOF'
     expect(user.ready().ask(text, {name: RED})).to_contain_text("JSON schema in Settings cannot be")
     user.set("JSON schema", '{"type": "object", "additionalProperties": false}')
     user.set("Video frames a second", "2")

@@ -6,6 +6,7 @@ let chat; // the open one
 let drawn = []; // the HTML of each piece on the page: a question, its answer, a question...
 let pending = null; // the action that the next event carries; without one it sends the composer
 let writing = null; // the id of the chat that is being answered
+let saved = 0; // when it was last stored
 let pieces, trigger;
 const deleted = new Set();
 
@@ -73,7 +74,8 @@ function update({ chat: fresh, pieces: html, busy }) {
   const began = !writing;
   writing = busy ? fresh.id : null;
   flag("busy", busy);
-  if (!deleted.has(fresh.id)) save(PREFIX + fresh.id, { ...fresh, time: Date.now() });
+  if (!deleted.has(fresh.id) && (began || !busy || Date.now() > saved + 1000))
+    save(PREFIX + fresh.id, { ...fresh, time: (saved = Date.now()) });
   if (fresh.id === chat.id) {
     chat = fresh;
     draw(html);
@@ -84,8 +86,11 @@ function update({ chat: fresh, pieces: html, busy }) {
 
 function act(action) {
   if (writing) return notify("Wait for the answer, or stop it first.");
+  const later = action.index < chat.exchanges.length - 1;
+  if (later && !confirm("This replaces the messages that follow. Go on?")) return;
   pending = action;
   trigger("submit");
+  return true;
 }
 
 // The view follows a growing answer until the reader scrolls up or unfolds something.
@@ -136,8 +141,7 @@ Object.assign(actions, {
     const remove = [...article.querySelectorAll(".removed")].map((figure) => figure.dataset.id);
     const text = $("textarea", article).value;
     if (!text.trim() && !$("figure:not(.removed)", article)) return notify("The message is empty.");
-    if (!writing) actions.cancel(button);
-    act({ do: "again", index: place(button), text, remove });
+    if (act({ do: "again", index: place(button), text, remove })) actions.cancel(button);
   },
 });
 
@@ -151,7 +155,10 @@ vlm.chat = {
   failed() {
     writing = null;
     flag("busy", false);
-    for (const answer of pieces.querySelectorAll(".writing")) answer.classList.remove("writing");
+    const answer = $(".writing", pieces);
+    answer?.classList.remove("writing");
+    answer?.append($("#thread template").content.cloneNode(true));
+    drawn.fill(null);
   },
 };
 

@@ -1,0 +1,166 @@
+"""What needs no browser: Markdown, attachments, the store and the client."""
+
+import asyncio
+import io
+import os
+import socket
+from html.parser import HTMLParser
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from tests.processors.media.drawn import coloured_pages, movie, number_of, recording, tone
+from tests.ui.scripted import Script, ScriptedApi
+from vlm import InvalidInput
+from vlm_ui import attachments, store
+from vlm_ui.answering import answer
+from vlm_ui.client import Client
+from vlm_ui.conversation import Answer, Chat, Exchange, Settings
+from vlm_ui.markdown import to_html
+from vlm_ui.store import Store, id_of
+
+RED = coloured_pages(["red"], "PNG")
+
+
+@pytest.fixture
+def files(tmp_path):
+    return Store(tmp_path / "files")
+
+
+@pytest.fixture
+def api():
+    api = ScriptedApi()
+    yield api
+    api.close()
+
+
+def add(files, name, content):
+    return files.add("me", name, io.BytesIO(content))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "<iframe src=//host></iframe> <style>*{}</style> <svg onload=a()>",
+        "![a](http://host/a.png) ![b][c]\n\n[c]: data:image/png;base64,AAAA",
+        "[a](javascript:a()) <javascript:a()> [b](/chat/forget) [c](data:text/html,a)",
+        '[a](http://host/"onclick="a())',
+        "```<img/src=a>\n</code><img src=a>\n```",
+        r"\(\text{<img src=a onerror=a()>}\) $$\href{javascript:a()}{b} \style{color:red}{c}$$",
+        r"\(\frac{<img src=a>\)",
+        '{"a": "<img src=a>"}',
+    ],
+)
+def test_markdown_cannot_run_or_fetch(text):
+    parser, found = HTMLParser(), []
+    parser.handle_starttag = lambda tag, attributes: found.append((tag, dict(attributes)))
+    parser.feed(to_html(text))
+    assert found
+    for tag, attributes in found:
+        assert tag not in ("img", "iframe", "style", "svg", "script")
+        assert attributes.keys() <= {"class", "data-do", "href", "target", "rel", "display"}
+        assert attributes.get("href", "http://").startswith("http://")
+
+
+@pytest.mark.parametrize(
+    ("text", "part"),
+    [
+        ("$5 or $10, and US$3/$4", "<p>$5 or $10, and US$3/$4</p>"),
+        ("so $x^2$ is", "<msup><mi>x</mi><mn>2</mn></msup>"),
+        ("\\[\na = b\n\\]", "<mi>a</mi><mo>&#x0003D;</mo><mi>b</mi>"),
+        ("`$x$`", "<code>$x$</code>"),
+        ("|a|\n|-|\n|b<br>c|", "<td>b<br>"),
+        ("```python\nif unfinished", '<span class="k">if</span>'),
+    ],
+)
+def test_markdown_as_models_write_it(text, part):
+    assert part in to_html(text)
+
+
+@pytest.mark.parametrize(
+    ("content", "kind", "pages"),
+    [
+        (RED, "image", 1),
+        (RED[:40], "image", 1),
+        (coloured_pages(["red", "blue"], "PDF"), "document", 2),
+        (coloured_pages(["red", "blue"], "TIFF"), "image", 2),
+        (coloured_pages(["red", "blue"], "GIF"), "video", 1),
+        (coloured_pages(["red"], "GIF"), "image", 1),
+        (movie([0, 1]), "video", 1),
+        (recording(tone(1), kind="mp4", codec="aac"), "audio", 1),
+        ("Grüße".encode("utf-16"), "text", 1),
+        (b"PK\3\4\0\0", "unknown", 1),
+        (b"", "unknown", 1),
+    ],
+    ids=lambda value: "" if isinstance(value, bytes) else None,
+)
+def test_a_file_is_known_by_its_bytes(files, content, kind, pages):
+    file = attachments.identify(add(files, "misnamed.jpg", content))
+    assert (file.kind, file.pages) == (kind, pages)
+
+
+def test_previews_show_the_page_or_frame_asked_for(files):
+    def preview(content, page, time):
+        jpeg = attachments.preview(add(files, "file", content), page, time, (96, 64), True)
+        return np.asarray(Image.open(io.BytesIO(jpeg)))
+
+    assert number_of(preview(movie([0, 0.1, 0.7, 0.8]), 0, 0.7)) == 2
+    assert preview(coloured_pages(["red", "blue"], "PDF"), 1, 0)[32, 48].argmax() == 2
+    assert preview(coloured_pages(["red", "blue"], "GIF"), 0, 0.1)[32, 48].argmax() == 2
+
+
+@pytest.mark.parametrize("name", ["../../up.png", "..", "", "é" * 300 + ".png", "a\0b"])
+def test_any_name_stays_in_its_folder(files, name):
+    path = add(files, name, b"content")
+    assert path.resolve().parents[1] == files.root / "me" and path.read_bytes() == b"content"
+    assert files.find("me", id_of(path)) == path
+    assert files.find("you", id_of(path)) is files.find("you", f"../me/{id_of(path)}") is None
+
+
+def test_files_go_when_stale_or_when_room_is_needed(files, monkeypatch):
+    stale, used, unused = (add(files, name, b"1234") for name in "abc")
+    for path in (stale, used):
+        os.utime(path, (0, 0))
+    os.utime(unused, (0, unused.stat().st_mtime - 60))
+    files.find("me", id_of(used))
+    files.sweep()
+    assert [path.exists() for path in (stale, used, unused)] == [False, True, True]
+    monkeypatch.setattr(store, "TOTAL_BYTES", 10)
+    new = add(files, "d", b"1234")
+    assert [path.exists() for path in (used, unused, new)] == [True, False, True]
+
+
+@pytest.mark.parametrize("typed", ["warm", "nan", "-1", "inf"])
+def test_a_bad_number_names_its_setting(typed):
+    with pytest.raises(InvalidInput, match="the temperature in Settings must be a number"):
+        Settings(temperature=typed).options()
+
+
+def answered(url, files, *exchanges):
+    asyncio.run(answer(Chat("", [*exchanges]), Settings(), Client(url, None, False), files, "me"))
+    return exchanges[-1].answer
+
+
+def test_an_answer_that_breaks_off_keeps_its_text(api, files):
+    api.script = Script("One\u2028line\x85only", error="the worker died")
+    result = answered(f"{api.url}/v1/", files, Exchange("Hi", []))
+    assert (result.text, result.error) == ("One\u2028line\x85only", "the worker died")
+
+
+def test_a_server_that_is_down_is_named(files):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        result = answered(f"http://127.0.0.1:{closed.getsockname()[1]}", files, Exchange("Hi", []))
+    assert result.error == "the model's server cannot be reached"
+
+
+def test_a_file_that_was_cleaned_up_is_reported(api, files):
+    old, notes = (attachments.identify(add(files, *f)) for f in [("a.png", RED), ("b.txt", b"Hi")])
+    files.remove("me", old.id)
+    assert "a.png is no longer on the server" in answered(api.url, files, Exchange("", [old])).error
+    result = answered(api.url, files, Exchange("One", [old], Answer("Red.")), Exchange("", [notes]))
+    assert (result.text, result.expired) == ("Hello.", [old])
+    first, _, last = api.requests[0]["messages"]
+    assert [part["type"] for part in first["content"]] == ["text", "text"]
+    assert last["content"] == [{"type": "text", "text": "b.txt:\nHi\n\n"}]

@@ -52,6 +52,7 @@ class Gate:
     max_body_bytes: int
     api_key: str | None
     origins: Collection[str]
+    _turnstile: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(4))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -72,6 +73,7 @@ class Gate:
             if scope["method"] != "POST":
                 await self.app(scope, receive, send_with_id)
             elif await self._read(exchange, headers, receive):
+                await self._take_turn()
                 await self._while_connected(scope, receive, send_with_id)
         except HTTPException as error:
             await error_response(error)(scope, receive, send_with_id)
@@ -118,6 +120,14 @@ class Gate:
             ticket.hold(len(piece))
             exchange.pieces.append(piece)
         return True
+
+    async def _take_turn(self) -> None:
+        """Lets a burst in a few at each turn of the loop.
+
+        Otherwise the first request, and every open stream, would wait until the last was parsed.
+        """
+        async with self._turnstile:
+            await asyncio.sleep(0)
 
     def _check_size(self, size: int) -> None:
         if size > self.max_body_bytes:

@@ -99,6 +99,7 @@ ToFront = Device | Ready | Failed | Stepped
 
 Incoming = TypeVar("Incoming")
 _LENGTH = struct.Struct("<I")
+_SMALL = 1 << 17
 
 
 class Channel(Generic[Incoming]):
@@ -120,9 +121,18 @@ class Channel(Generic[Incoming]):
             return array.dtype.str, array.shape
 
         header = msgspec.msgpack.encode(message, enc_hook=describe)
-        self._socket.sendall(_LENGTH.pack(len(header)) + header)
+        # Every call must win back the interpreter's lock, so small arrays go out with the header.
+        pieces: list[bytes | memoryview] = [_LENGTH.pack(len(header)), header]
         for array in arrays:
-            self._socket.sendall(array.reshape(-1).view(np.uint8).data)
+            raw = array.reshape(-1).view(np.uint8).data
+            if len(raw) < _SMALL:
+                pieces.append(raw)
+            else:
+                self._socket.sendall(b"".join(pieces))
+                self._socket.sendall(raw)
+                pieces = []
+        if pieces:
+            self._socket.sendall(b"".join(pieces))
 
     def receive(self) -> Incoming:
         """Raises EOFError once the other side has gone."""

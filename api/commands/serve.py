@@ -70,6 +70,7 @@ def run(flags: Namespace) -> int:
 
     def ready() -> None:
         gc.freeze()  # a full collection over all imports would stall every stream
+        sys.setswitchinterval(0.001)  # or a busy loop would keep the media threads waiting
         log.info(
             "serving at http://%s:%d", f"[{flags.host}]" if ":" in flags.host else flags.host, port
         )

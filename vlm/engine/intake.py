@@ -88,7 +88,8 @@ class Intake:
         reply = options.get("max_tokens") or options.get("max_completion_tokens") or _REPLY_TOKENS
         spare = partial(self._spare, conversation, reply)
         views = await self.opener.show(conversation.media, request_media_options(options), spare)
-        built = await self.opener.aside(partial(self._prompt, conversation, views, bounded))
+        build = partial(self._prompt, conversation, views, bounded)
+        built = build() if _is_brief(conversation, views) else await self.opener.aside(build)
         return Draft(options, conversation, tools, views, *built)
 
     async def prepare(self, messages: object, given: object, held: Callable[[bytes], bool]) -> Job:
@@ -179,6 +180,17 @@ class Intake:
             count += len(self.template.token_ids(self.template.protect(piece)))
             if count > most:
                 raise TooLong(f"the prompt has over {most} tokens, but the context holds {context}")
+
+
+def _is_brief(conversation: Conversation, views: Views) -> bool:
+    """Whether its prompt is built in less time than a trip to another thread takes."""
+    messages, shown = conversation.messages, [view for each in views.values() for view in each]
+    if len(messages) > 4 or len(shown) > 2 or conversation.variables:
+        return False
+    parts = [part for message in messages for part in message.parts]
+    letters = sum(len(part) + 20 for part in parts if isinstance(part, str))
+    plain = all(view.seen.kind == "image" for view in shown) and not any(m.fields for m in messages)
+    return plain and letters < 1000
 
 
 def _salted(digest: bytes, salt: bytes) -> bytes:

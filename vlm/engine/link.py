@@ -18,6 +18,7 @@ from typing import TypeVar
 from msgspec import Struct
 from msgspec.structs import replace
 
+from vlm.engine.pacer import Pacer
 from vlm.errors import EngineError, InvalidInput, LoadError
 from vlm.inputs import Request
 from vlm.processors.base import LazyItem
@@ -167,10 +168,11 @@ class Link:
         return Submit(replace(request, prompt=replace(request.prompt, items=tuple(items))), drop)
 
     def _read(self) -> None:
+        pacer = Pacer()
         try:
             while isinstance(message := self._channel.receive(), Stepped):
                 self.gauges, self._heard_at = message.gauges, time.monotonic()
-                self._deliver(message.progress)
+                self._deliver(pacer.due(message.progress, self._heard_at))
         except EOFError:
             pass
         finally:

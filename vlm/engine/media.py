@@ -18,7 +18,7 @@ from vlm.inputs import MediaItem, SeenMedia
 from vlm.processors.base import LazyItem, Processor, Room, View
 from vlm.processors.media.policy import MediaPolicy
 from vlm.processors.media.sound import Sound
-from vlm.processors.media.sources import is_remote
+from vlm.processors.media.sources import is_remote, is_small_jpeg
 from vlm.processors.messages import MediaPart
 from vlm.processors.options import MediaOptions
 from vlm.processors.parts import Opened, open_part
@@ -110,7 +110,11 @@ class MediaOpener:
             with blaming(part):
                 return await self.aside(lambda: open_one(part), slow, Stage.OPEN)
 
-        found = dict(zip(parts, await _all(map(start, parts)), strict=True))
+        if len(parts) == 1 and is_small_jpeg(parts[0].source):  # not worth a trip to a thread
+            with blaming(parts[0]):
+                found = {parts[0]: open_one(parts[0])}
+        else:
+            found = dict(zip(parts, await _all(map(start, parts)), strict=True))
         views = {part: pictures for part, (_, pictures) in found.items()}
         for part, (opened, _) in found.items():
             if opened.sound:
@@ -213,6 +217,8 @@ async def _all(work: Iterable[Awaitable[Result]]) -> list[Result]:
     work = list(work)
     if len(work) < 2:  # the usual case needs no tasks, which cost turns of the event loop
         return [await each for each in work]
+    if len(work := list(work)) == 1:
+        return [await work[0]]
     tasks = [asyncio.ensure_future(each) for each in work]
     try:
         return await asyncio.gather(*tasks)

@@ -19,7 +19,7 @@ from vlm.llm.config import DecoderConfig
 from vlm.llm.experts import Mixture
 
 # Beyond these, a prefill's kernels take longer than their launches.
-_REPLAYED_ROWS = (16, 32, 48, 64, 96, *range(128, 769, 64))
+_REPLAYED_ROWS = (16, 32, 48, 64, 96, *range(128, 1280, 64), *range(1280, 2049, 128))
 
 
 class Layer:

@@ -67,6 +67,13 @@ def as_url(data: Source) -> Source:
     return f"data:;base64,{data}" if isinstance(data, str) and not has_scheme(data) else data
 
 
+def is_small_jpeg(source: object) -> bool:
+    """As a data URL. In base64, a JPEG's first three bytes are /9j/."""
+    if not isinstance(source, str) or len(source) > 1 << 19:
+        return False
+    return source.startswith("data:") and source.startswith(",/9j/", source.find(",", 0, 64))
+
+
 def is_remote(source: object) -> bool:
     match = _SCHEME.match(source) if isinstance(source, str) else None
     return bool(match and match[2])

@@ -133,7 +133,7 @@ def _matvec(
 def matvec(x: Tensor, weight: Scaled, bias: Tensor | None, gated: bool) -> Tensor:
     """Both of the weight's sizes are multiples of 16."""
     count, inputs = weight.values.shape
-    rows, columns = 8, 1024 if inputs <= 8192 else 2048
+    rows, columns = 4, 2048 if count <= 8192 and inputs <= 4096 else 1024
     out = x.new_empty(1, count // 2 if gated else count)
     _matvec[(count // rows,)](
         *(x.contiguous(), weight.values, weight.scales, bias, out),

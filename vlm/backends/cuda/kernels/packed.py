@@ -12,8 +12,7 @@ from vlm.backends.cuda.kernels.softmax import LOG2_E, absorb
 from vlm.backends.types import Angles
 
 _WINDOW = 64
-PART = 16
-ROWS, KEYS, WARPS, STAGES = 128, 64, 8, 3
+_ROWS, _KEYS = 128, 64
 
 
 @triton.jit
@@ -122,7 +121,7 @@ def row_blocks(lengths: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
 
 class Packed:
     def __init__(self, lengths: np.ndarray, upload: Callable[[np.ndarray], Tensor]) -> None:
-        owners, firsts = row_blocks(lengths, ROWS)
+        owners, firsts = row_blocks(lengths, _ROWS)
         starts = np.cumsum(lengths) - lengths
         self._blocks = upload(
             np.stack([starts[owners], lengths[owners], firsts], 1, dtype=np.int32)
@@ -133,7 +132,7 @@ class Packed:
         rows, _, heads, dim = qkv.shape
         qkv, out, scale = qkv.contiguous(), qkv.new_empty(rows, heads, dim), dim**-0.5 * LOG2_E
         if angles and self._windows and 2 * angles.cos.shape[1] == dim:
-            shape = heads, dim, angles.pairwise, PART, _WINDOW
+            shape = heads, dim, angles.pairwise, 16, _WINDOW
             _attend_window[(self._count * heads,)](
                 qkv,
                 out,
@@ -150,9 +149,9 @@ class Packed:
         main = 1 << (dim.bit_length() - 1)
         rest = _dot_width(dim - main) if dim > main else 0
         _attend[(self._count, heads)](
-            *(qkv, out, self._blocks, scale, heads, dim, main, rest, ROWS, KEYS),
-            num_warps=WARPS,
-            num_stages=STAGES,
+            *(qkv, out, self._blocks, scale, heads, dim, main, rest, _ROWS, _KEYS),
+            num_warps=8,
+            num_stages=3,
         )
         return out
 

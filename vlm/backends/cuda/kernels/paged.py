@@ -13,9 +13,9 @@ from vlm.backends.cuda.kernels.softmax import LOG2_E, absorb
 from vlm.backends.types import AttentionShape, PagedLayout
 
 _MOST_SPLITS = 32
-PREFILL = 128, 64, 8, 3  # rows and keys in a block; warps; stages
-DECODE = 64, 4, 3
-WAVES = 4  # programs for each of the card's cores
+_PREFILL = 128, 64, 8, 3  # rows and keys in a block; warps; stages
+_DECODE = 64, 4, 3
+_WAVES = 4  # programs for each of the card's cores
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -122,9 +122,9 @@ class TritonPaged:
 
     def plan(self, layout: PagedLayout) -> None:
         if layout.decodes:
-            self._tiling = (max(16, 1 << (self._group - 1).bit_length()), *DECODE)
+            self._tiling = (max(16, 1 << (self._group - 1).bit_length()), *_DECODE)
         else:
-            self._tiling = PREFILL
+            self._tiling = _PREFILL
         tokens = np.diff(layout.row_bounds)
         # Reversed, so that the blocks with the most keys start first.
         owners, firsts = (x[::-1] for x in row_blocks(tokens * self._group, self._tiling[0]))
@@ -138,7 +138,7 @@ class TritonPaged:
         self._count, self._splits = len(owners), 1
         if layout.decodes:  # too few of them would leave most of the card idle
             programs = self._count * self._shape.kv_heads
-            self._splits = min(max(WAVES * self._cores // programs, 1), _MOST_SPLITS)
+            self._splits = min(max(_WAVES * self._cores // programs, 1), _MOST_SPLITS)
 
     def run(self, queries: Tensor, cache: Tensor, out: Tensor) -> None:
         shape, splits, (rows, keys, warps, stages) = self._shape, self._splits, self._tiling

@@ -2,22 +2,16 @@
 
 import os
 import re
+from collections import Counter
 
 import hypothesis
 import pytest
 import schemathesis
 
 from tests.soak import soak
+from vlm_api.openapi import document
 
-EXAMPLES = int(os.environ.get("VLM_FUZZ_EXAMPLES", 20))
-
-
-@pytest.fixture(scope="module")
-def document(server):
-    config = schemathesis.Config.from_dict(
-        {"checks": {"enabled": False, "not_a_server_error": {"enabled": True}}}
-    )
-    return schemathesis.openapi.from_url(f"{server.url}/openapi.json", config=config)
+EXAMPLES = int(os.environ.get("VLM_FUZZ_EXAMPLES", 10))
 
 
 def without_urls(value):
@@ -29,18 +23,35 @@ def without_urls(value):
     return re.sub(":/+", ":", value) if isinstance(value, str) else value
 
 
-lazy = schemathesis.pytest.from_fixture("document")
+@pytest.mark.parametrize("path", document()["paths"])
+def test_schemathesis_finds_no_server_error(server, path):
+    schema, statuses = schemathesis.openapi.from_url(f"{server.url}/openapi.json"), Counter()
+    ((method, described),) = document()["paths"][path].items()
+    content = described.get("requestBody", {}).get("content", {})
+    example = content.get("application/json", {}).get("example")
+    modes = list(schemathesis.GenerationMode) if content else [schemathesis.GenerationMode.POSITIVE]
+    cases = [schema[path][method].as_strategy(generation_mode=mode) for mode in modes]
 
+    @hypothesis.given(hypothesis.strategies.one_of(cases))
+    @hypothesis.settings(
+        max_examples=EXAMPLES,
+        deadline=None,
+        phases=[hypothesis.Phase.generate],
+        suppress_health_check=list(hypothesis.HealthCheck),
+    )
+    def check(case):
+        bodies = [without_urls(case.body)]
+        if example and isinstance(case.body, dict):
+            # One bad field hides all others, so each is also tried alone in a good request.
+            bodies += [example | {name: value} for name, value in bodies[0].items()]
+        for case.body in bodies:
+            response = case.call(timeout=120)
+            assert response.status_code < 500, response.text
+            statuses[response.status_code] += 1
 
-@lazy.parametrize()
-@hypothesis.settings(
-    max_examples=EXAMPLES, deadline=None, suppress_health_check=list(hypothesis.HealthCheck)
-)
-def test_schemathesis_finds_no_server_error(case):
-    case.body = without_urls(case.body)
-    if isinstance(case.body, dict) and case.body.get("n") in range(3, 129):
-        case.body["n"] = 2  # each reply may run to the context's end
-    case.call_and_validate(checks=[schemathesis.checks.not_a_server_error], timeout=120)
+    check()
+    print(path, dict(statuses))
+    assert "Traceback" not in server.log and " failed" not in server.log
 
 
 def test_a_short_soak(tiny_qwen):

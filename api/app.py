@@ -27,8 +27,14 @@ _HUNG = 300  # seconds for one step, which a large picture on a slow CPU can com
 
 
 def create_app(
-    engine: Engine, queue: Queue, api_key: str | None = None, origins: Sequence[str] = ()
+    engine: Engine,
+    queue: Queue,
+    api_key: str | None = None,
+    origins: Sequence[str] = (),
+    replicas: ASGIApp | None = None,
 ) -> ASGIApp:
+    """With `replicas`, all that passes the gate goes to them, and `engine` is never started."""
+
     async def metrics(engine: Engine, _: Request) -> Response:
         from vlm_api.metrics import scrape
 
@@ -52,7 +58,8 @@ def create_app(
     handle_errors(app)
     for path, (method, route) in routes.items():
         app.add_route(path, partial(route, engine), [method])
-    gate = Gate(app, routes.keys(), queue, engine.policy.max_body_bytes, api_key, origins)
+    most = engine.policy.max_body_bytes
+    gate = Gate(replicas or app, routes.keys(), queue, most, api_key, origins)
     if not origins:
         return gate
     exposed = ["x-request-id", "retry-after"]

@@ -4,6 +4,7 @@ The names below are the public interface. The modules under this package are not
 """
 
 from vlm.batch.rows import Caption
+from vlm.batch.stage import CaptionStage
 from vlm.engine.reply import Delta, Reply
 from vlm.errors import EngineError, InvalidInput, LoadError, VLMError
 from vlm.facade import VLM, AsyncVLM
@@ -13,6 +14,7 @@ __all__ = [
     "VLM",
     "AsyncVLM",
     "Caption",
+    "CaptionStage",
     "Delta",
     "EngineError",
     "InvalidInput",

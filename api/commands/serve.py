@@ -13,7 +13,7 @@ import sys
 import time
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from threading import Thread
 
 import psutil
@@ -21,11 +21,13 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from vlm import LoadError
+from vlm.batch import cluster
 from vlm.config import engine_config, parse_bytes
 from vlm.engine.engine import Engine
 from vlm_api.app import create_app
 from vlm_api.flags import add_client_flags, add_engine_flags, client_policy, engine_options
 from vlm_api.queue import Queue
+from vlm_api.replicas import Replicas
 from vlm_ui.mount import WebChat
 
 log = logging.getLogger("vlm")
@@ -49,18 +51,29 @@ def add_flags(parser: ArgumentParser) -> None:
     add("--max-queue", type=int, default=4096, metavar="N", help="requests open at once (4096)")
     add("--max-queue-size", metavar="SIZE", help="what they may hold (a quarter of the memory)")
     add("--drain-timeout", type=float, default=30, metavar="SECONDS", help="after SIGTERM (30)")
+    add("--replicas", type=int, metavar="N", help="run N engines, one for each GPU, on Ray Serve")
+    add("--ray", nargs="?", const=cluster.LOCAL, metavar="ADDRESS", help="auto or HOST:PORT")
     add_engine_flags(parser)
     add_client_flags(parser)
 
 
 def run(flags: Namespace) -> int:
+    with ExitStack() as stack:
+        return _serve(flags, stack)
+
+
+def _serve(flags: Namespace, stack: ExitStack) -> int:
     """The port answers while the model loads, with 503."""
     key = api_key(flags)
     _check(flags)
-    engine = Engine(engine_config(flags.model, engine_options(flags)), client_policy(flags))
+    own = Engine(engine_config(flags.model, engine_options(flags)), client_policy(flags))
     room = parse_bytes(flags.max_queue_size or psutil.virtual_memory().total // 4)
-    app = create_app(engine, Queue(flags.max_queue, room), key, flags.allow_origin)
+    queue, replicas = Queue(flags.max_queue, room), None
     listener = listen(flags.host, flags.port)
+    if flags.replicas is not None or flags.ray is not None:
+        ray = cluster.connected(flags.ray or cluster.LOCAL, flags.replicas, own.config)
+        replicas = Replicas(stack.enter_context(ray), own.policy, queue)
+    app, engine = create_app(own, queue, key, flags.allow_origin, replicas), replicas or own
     address, port = listener.getsockname()[:2]
     if not key and not ipaddress.ip_address(address).is_loopback:
         log.warning("anyone who can reach this port can use the model; --api-key guards it")
@@ -97,7 +110,7 @@ def run(flags: Namespace) -> int:
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, app: ASGIApp, engine: Engine, drain: float) -> None:
+    def __init__(self, app: ASGIApp, engine: Engine | Replicas, drain: float) -> None:
         super().__init__(
             uvicorn.Config(
                 app,
@@ -119,7 +132,7 @@ class _Server(uvicorn.Server):
         await super().shutdown(sockets)
 
 
-def _keep_running(engine: Engine, ready: Callable[[], None]) -> None:
+def _keep_running(engine: Engine | Replicas, ready: Callable[[], None]) -> None:
     engine.start()
     ready()
     while cause := engine.wait_for_failure():

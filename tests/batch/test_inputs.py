@@ -138,6 +138,14 @@ def test_bad_rows_are_error_rows():
     assert (short.text, short.columns) == ("1", {"label": ""})
     write({"m.jsonl": '{"image": "a.jpg"}\n{"ima\n\n{"url": "a.jpg"}\n'})
     assert [row.error for row in run("m.jsonl")] == [None, "line 2 is not a JSON object", None]
+    write({"m.jsonl": '{"label": "x"}\n{"label": "y", "image": "a.jpg"}\n'})
+    assert [(row.source, row.text) for row in run("m.jsonl")] == [
+        ("m.jsonl::1", None),
+        ("a.jpg", "1"),
+    ]
+    write({"m.jsonl": '[{"image": "a.jpg"}]'})
+    with pytest.raises(InvalidInput, match="no line is a JSON object"):
+        run("m.jsonl")
 
 
 def test_the_column_of_media():

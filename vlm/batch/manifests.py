@@ -63,7 +63,7 @@ def read_manifest(name: str, column: str | None) -> Iterator[Entry]:
 def from_mapping(row: Mapping[str, Any], column: str | None, folder: str, place: str) -> Entry:
     """`place` is the source of a row that has no path or URL."""
     try:
-        name = _source_column(list(row), [list(row.values())], column)
+        name = source_column(list(row), [list(row.values())], column)
     except InvalidInput as error:
         return Entry(place, columns=_carried(row, None), error=str(error))
     return _entry(row[name], name, _carried(row, name), folder, place)
@@ -110,11 +110,13 @@ def _bare(name: object) -> str:
 def _names_media(cell: object) -> bool:
     if isinstance(cell, str):
         return is_media(cell.strip()) or has_scheme(cell)
+    if isinstance(cell, np.ndarray):
+        return cell.dtype == np.uint8 and cell.ndim > 1
     stored = isinstance(cell, Mapping) and "bytes" in cell
     return stored or isinstance(cell, bytes | os.PathLike | Image.Image)
 
 
-def _source_column(names: Sequence[str], rows: Sequence[Sequence[Any]], wanted: str | None) -> str:
+def source_column(names: Sequence[str], rows: Sequence[Sequence[Any]], wanted: str | None) -> str:
     if wanted is not None:
         found = [name for name in names if name == wanted]
         if found := found or [name for name in names if _bare(name) == _bare(wanted)]:
@@ -170,25 +172,33 @@ def _list(file: IO[str], folder: str) -> Iterator[Entry]:
 
 
 def _json_lines(file: IO[str], shown: str, column: str | None, folder: str) -> Iterator[Entry]:
-    name = None
-    for number, line in enumerate(file, 1):
-        if not line.strip():
-            continue
+    lines = list(islice(_objects(file, column), _SAMPLE))
+    if lines and not any(row for _, row in lines):
+        raise InvalidInput("no line is a JSON object; JSONL has one on each line, and no array")
+    sample = [row for _, row in lines if row]
+    names = list(dict.fromkeys(name for row in sample for name in row)) or ["path"]
+    name = source_column(names, [list(map(row.get, names)) for row in sample], column)
+    for number, row in _objects(file, column):
         place = f"{shown}::{number}"
-        try:
-            row = json.loads(line)
-        except (ValueError, RecursionError):
-            row = None
-        if isinstance(row, str):
-            row = {column or "path": row}
-        if not isinstance(row, dict):
+        if row is None:
             yield Entry(place, error=f"line {number} is not a JSON object")
-            continue
-        name = name or _source_column(list(row), [list(row.values())], column)
-        if name in row:
-            yield _entry(row[name], name, _carried(row, name), folder, place)
-        else:
+        elif name not in row and any(map(_names_media, row.values())):
             yield from_mapping(row, column, folder, place)
+        else:
+            yield _entry(row.get(name), name, _carried(row, name), folder, place)
+
+
+def _objects(file: IO[str], column: str | None) -> Iterator[tuple[int, dict[str, Any] | None]]:
+    """From the start, each line that is not blank, with its number. A string is a path."""
+    file.seek(0)
+    for number, line in enumerate(file, 1):
+        if line.strip():
+            try:
+                row = json.loads(line)
+            except (ValueError, RecursionError):
+                row = None
+            row = {column or "path": row} if isinstance(row, str) else row
+            yield number, row if isinstance(row, dict) else None
 
 
 def _parquet(path: str, column: str | None, folder: str) -> Iterator[Entry]:
@@ -197,7 +207,7 @@ def _parquet(path: str, column: str | None, folder: str) -> Iterator[Entry]:
     sample = list(islice(read_rows(path), _SAMPLE))
     if not sample:
         return
-    name = _source_column(list(sample[0]), [list(row.values()) for row in sample], column)
+    name = source_column(list(sample[0]), [list(row.values()) for row in sample], column)
     for number, row in enumerate(read_rows(path), 1):
         yield _entry(row[name], name, _carried(row, name), folder, f"{printable(path)}::{number}")
 
@@ -211,7 +221,7 @@ def _table(file: IO[str], shown: str, column: str | None, folder: str) -> Iterat
     if not sample:
         return
     names = _column_names(header or [""] * len(sample[0]), sample)
-    name = _source_column(names, sample, column)
+    name = source_column(names, sample, column)
     for line, cells in islice(_cells(file, delimiter, quoting), skip, None):
         if cells == header:  # files were joined
             continue
@@ -248,11 +258,8 @@ def _layout(
     above = range(len(rows) if start is None else start)
     if not above:
         return (start == 0, False, len(rows[0]) if rows else 0), delimiter, [], 0
-    named = [
-        i
-        for i in above
-        if fit(i)[1] and (start is None or len(rows[i]) > 1 or len(rows[start]) == 1)
-    ]
+    narrowest = 1 if start is None else min(2, len(rows[start]))  # "Photo" alone may be a title
+    named = [i for i in above if fit(i)[1] and len(rows[i]) >= narrowest]
     best = max(named or (above if start is None else reversed(above)), key=fit)
     return (start is not None, bool(named), fit(best)[0]), delimiter, rows[best], best + 1
 
@@ -260,10 +267,8 @@ def _layout(
 def _quoting(file: IO[str], delimiter: str) -> int:
     """A quote that is never closed would swallow the rows after it. Many TSVs quote nothing."""
     file.seek(0)
-    reader, line = (
-        csv.reader(map(_trimmed, file), delimiter=delimiter, strict=True, skipinitialspace=True),
-        0,
-    )
+    lines, line = map(_trimmed, file), 0
+    reader = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=True)
     try:
         for _ in reader:
             line = reader.line_num
@@ -275,6 +280,7 @@ def _quoting(file: IO[str], delimiter: str) -> int:
 
 
 def _trimmed(line: str) -> str:
+    """Spaces after a closing quote do no harm."""
     return re.sub('" +', '"', line) if '" ' in line else line
 
 

@@ -8,8 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from vlm.backends.types import Angles, AttendPacked
 from vlm.checkpoint import Json
-from vlm.encoders.block import Block, Stack, biased_mlp, slice_lengths
+from vlm.encoders.block import Block, Stack, biased_mlp
 from vlm.encoders.patches import Patches, axial_rotary
 from vlm.inputs import MediaItem
 from vlm.layers.linear import Linear
@@ -70,24 +71,26 @@ class Qwen25Tower:
         self.norm = Norm.rms(weights / "merger.ln_q", width, _EPS)
         widths = merged, merged, self.feature_width
         self.merger = biased_mlp(weights / "merger.mlp.0", weights / "merger.mlp.2", widths, "gelu")
+        self._tables = lru_cache(maxsize=8)(self._make_tables)
 
     def __call__(self, items: Sequence[MediaItem]) -> Tensor:
-        backend = self._backend
-        slices = [
-            windows(item.grid[1], item.grid[2], self._merge, self._window)
-            for item in items
-            for _ in range(item.grid[0])
-        ]
-        firsts = np.cumsum([0] + [len(each.order) for each in slices[:-1]])
-        order = backend.upload(
-            np.concatenate([s.order + first for s, first in zip(slices, firsts, strict=True)])
-        )
-        angles = self.rotary(backend.upload(np.concatenate([s.positions for s in slices], axis=1)))
-        windowed = backend.packed_attention(np.concatenate([s.lengths for s in slices]))
-        full = backend.packed_attention(slice_lengths(items))
-
+        order, angles, attends = self._tables(tuple(item.grid for item in items))
         x = self.embed(torch.cat([self.patches(item) for item in items])[order].flatten(0, 1))
-        attends = [full if i in self._full else windowed for i in range(len(self.stack.blocks))]
         x, residual = self.stack([x], attends, angles)
         x = self.merger(self.norm.add(x, residual)[0].view(len(order), -1))
         return torch.empty_like(x).index_copy_(0, order, x)
+
+    def _make_tables(
+        self, grids: Sequence[tuple[int, int, int]]
+    ) -> tuple[Tensor, Angles, list[AttendPacked]]:
+        """The order of the tokens, the patches' angles, and each block's attention."""
+        backend = self._backend
+        slices = [windows(h, w, self._merge, self._window) for t, h, w in grids for _ in range(t)]
+        counts = np.array([len(each.order) for each in slices])
+        firsts = np.repeat(counts.cumsum() - counts, counts)
+        order = backend.upload(np.concatenate([each.order for each in slices]) + firsts)
+        angles = self.rotary(backend.upload(np.concatenate([s.positions for s in slices], axis=1)))
+        windowed = backend.packed_attention(np.concatenate([each.lengths for each in slices]))
+        full = backend.packed_attention(counts * self._merge**2)
+        blocks = range(len(self.stack.blocks))
+        return order, angles, [full if i in self._full else windowed for i in blocks]

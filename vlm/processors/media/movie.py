@@ -3,9 +3,11 @@
 import itertools
 import os
 import struct
+import threading
 from array import array
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -24,6 +26,8 @@ from vlm.processors.media.policy import MediaPolicy
 _CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 _DECODERS = min(_CORES, 16)  # each holds a dozen full frames
 _pool = ThreadPoolExecutor(_DECODERS, "vlm-video")
+_finishers = ThreadPoolExecutor(_DECODERS, "vlm-frame")
+_converters = threading.local()  # setting one up costs more than using it
 
 _MOST_FRAMES = 4_000_000  # four hours at 240 frames a second
 _HDR = (16, 18)  # the transfer curves PQ and HLG, as H.273 numbers them
@@ -70,22 +74,22 @@ class Movie:
         ]
         decoders = min(len(groups), _DECODERS)
 
+        def finish(place: int, frame: av.VideoFrame) -> None:
+            image = _to_image(frame)
+            keep(place, image if self._turn is None else image.transpose(self._turn))
+
         def work(share: int) -> None:
-            converter = VideoReformatter()
-
-            def finish(place: int, frame: av.VideoFrame) -> None:
-                image = _to_image(frame, converter)
-                keep(place, image if self._turn is None else image.transpose(self._turn))
-
-            # Converting and resizing cost as much as decoding, so they run one frame behind it.
+            # Converting and resizing cost more than decoding, so they run a few frames behind it.
             threads = min(_CORES // decoders, 8)
-            with self._open(threads) as (container, stream), ThreadPoolExecutor(1) as finisher:
-                behind = finisher.submit(lambda: None)
+            behind: deque[Future[None]] = deque()
+            with self._open(threads) as (container, stream):
                 for key, wanted in groups[share::decoders]:
                     for place, frame in self._pick(container, stream, key, wanted):
-                        behind.result()
-                        behind = finisher.submit(finish, place, frame)
-                behind.result()
+                        behind.append(_finishers.submit(finish, place, frame))
+                        if len(behind) > threads + 1:
+                            behind.popleft().result()
+                for future in behind:
+                    future.result()
 
         for future in wait([_pool.submit(work, share) for share in range(decoders)]).done:
             future.result()
@@ -207,7 +211,8 @@ def _matrix_signs(frame: av.VideoFrame) -> tuple[int, ...]:
     return tuple(np.sign((0, b, c, 0) if abs(b) > abs(a) else (a, 0, 0, d)).astype(int).tolist())
 
 
-def _to_image(frame: av.VideoFrame, converter: VideoReformatter) -> Image.Image:
+def _to_image(frame: av.VideoFrame) -> Image.Image:
+    converter = vars(_converters).setdefault("own", VideoReformatter())
     alpha = any(component.is_alpha for component in frame.format.components)
     curve = _BT709 if frame.color_trc in _HDR else None  # unmapped, HDR looks washed out
     plane = converter.reformat(

@@ -34,6 +34,14 @@ def tiny_qwen(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def tiny_smol(tmp_path_factory):
+    """The folder of a tiny random SmolVLM2. Its tokenizer is downloaded, so mark with `weights`."""
+    from tests.support.checkpoints import write_smolvlm2
+
+    return write_smolvlm2(tmp_path_factory.mktemp("tiny-smol"))
+
+
+@pytest.fixture(scope="session")
 def qwen(tiny_qwen):
     """One running VLM on the tiny Qwen2.5-VL. Starting a worker takes seconds, so share it."""
     from vlm import VLM

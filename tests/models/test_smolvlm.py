@@ -61,6 +61,19 @@ def test_greedy_tokens_on_the_same_pixels(folder, rig, processor):
     assert (ours.logits - logits).abs().max() < 2e-3
 
 
+def test_a_tile_that_patches_do_not_divide(tiny_smol):
+    rig, messages = Rig(tiny_smol), [user(scene(600, 200), "Describe this.")]
+    job = rig.prepare(messages)
+    inputs = hf_inputs(AutoProcessor.from_pretrained(tiny_smol), messages)
+    assert job.prompt.token_ids.tolist() == inputs["input_ids"][0].tolist()
+    inputs["pixel_values"] = rig.model.tower.pixels(job.prompt.items[0])[None]
+    oracle = AutoModelForImageTextToText.from_pretrained(tiny_smol, dtype=torch.float32)
+    tokens, logits = hf_greedy(oracle, inputs, 8)
+    (ours,) = rig.run(job)
+    assert (ours.logits - logits).abs().max() < 1e-3
+    assert ours.tokens == tokens
+
+
 def test_it_names_a_drawn_colour(smol):
     red = np.asarray(Image.new("RGB", (200, 200), "red"))
     reply = smol.ask("What colour is this? Answer in one word.", red, max_tokens=12)

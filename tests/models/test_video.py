@@ -8,11 +8,9 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 from transformers.video_utils import VideoMetadata
 
 from tests.processors.media import drawn
-from tests.support.checkpoints import SMOLVLM2
 from tests.support.oracle import hf_greedy
 from tests.support.pictures import scene, user
 from tests.support.rig import Rig
-from vlm.engine import hub
 from vlm.processors.smolvlm import _in_words
 
 QUESTION = {"type": "text", "text": "What happens?"}
@@ -69,19 +67,17 @@ def test_qwen2_5_vl(tiny_qwen, count, fps, as_file):
 
 
 @pytest.mark.weights
-def test_smolvlm2():
-    checkpoint = hub.find(SMOLVLM2, None)
-    hub.fetch_weights(SMOLVLM2, checkpoint)
-    frames, fps = [scene(320, 180, seed) for seed in range(2)], 1 / 64
-    rig = Rig(checkpoint.folder)
+def test_smolvlm2(tiny_smol):
+    frames, fps = [scene(320, 180, seed) for seed in range(3)], 1 / 64
+    rig = Rig(tiny_smol)
     video = {"type": "video", "video": lossless(frames, fps), "fps": fps}
     job = rig.prepare([user(video, QUESTION)], max_tokens=3)
-    inputs = reference_inputs(SMOLVLM2, frames, fps)
+    inputs = reference_inputs(tiny_smol, frames, fps)
     assert job.prompt.token_ids.tolist() == inputs["input_ids"][0].tolist()
 
     pixels = rig.model.tower.pixels(job.prompt.items[0])[None]
     assert (pixels - inputs["pixel_values"]).abs().mean() * 255 / 2 < 0.5
-    tokens, logits = hf_greedy(reference_model(SMOLVLM2), {**inputs, "pixel_values": pixels}, 3)
+    tokens, logits = hf_greedy(reference_model(tiny_smol), {**inputs, "pixel_values": pixels}, 3)
     (ours,) = rig.run(job)
     assert (ours.logits - logits).abs().max() < 1e-3
     assert ours.tokens == tokens

@@ -1,6 +1,7 @@
 """Tiny random checkpoints, saved as their publishers save them."""
 
 import json
+import shutil
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
@@ -132,3 +133,31 @@ def write_qwen2_5_vl(folder, vision=(), **text):
     }
     write_json(folder / "config.json", config)
     return write_weights(folder, Qwen2_5_VLForConditionalGeneration)
+
+
+def write_smolvlm2(folder):
+    """SmolVLM2's tokenizer and template, with the 2.2B model's tiles: 14 does not divide 384."""
+    from transformers import SmolVLMForConditionalGeneration
+
+    from vlm.engine import hub
+
+    published = hub.find(SMOLVLM2, None)
+    for name in ("tokenizer.json", "tokenizer_config.json", "chat_template.json"):
+        shutil.copyfile(published.folder / name, folder / name)
+    tile = {"longest_edge": 384}
+    sizes = {"max_image_size": tile, "size": {"longest_edge": 768}}
+    sampling = {"video_sampling": {"fps": 1, "max_frames": 64, "video_size": tile}}
+    write_json(folder / "preprocessor_config.json", published.image_config | sizes | sampling)
+    processor = {"image_seq_len": 81, "processor_class": "SmolVLMProcessor"}
+    write_json(folder / "processor_config.json", processor)
+    # Heads and norms are left to their defaults, as published configs leave them.
+    small = {"hidden_size": 64, "intermediate_size": 48, "num_hidden_layers": 2}
+    config = {
+        "model_type": "smolvlm",
+        "image_token_id": published.config["image_token_id"],
+        "scale_factor": 3,
+        "text_config": {"model_type": "llama", "vocab_size": 49280, "head_dim": 8, **small},
+        "vision_config": {"image_size": 384, "patch_size": 14, **small},
+    }
+    write_json(folder / "config.json", config)
+    return write_weights(folder, SmolVLMForConditionalGeneration, "1GB")

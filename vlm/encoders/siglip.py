@@ -53,6 +53,7 @@ class SiglipTower:
     def __call__(self, items: Sequence[MediaItem]) -> Tensor:
         tiles = torch.cat([self.pixels(item) for item in items])
         p, s = self._patch, self._shuffle
+        tiles = tiles[..., : self._side * p, : self._side * p]  # 384 pixels hold 27 patches of 14
         x = self.embed(rearrange(tiles, "t c (h ph) (w pw) -> (t h w) (c ph pw)", ph=p, pw=p))
         residual = self.positions.repeat(len(tiles), 1)
         attend = self._backend.packed_attention(slice_lengths(items))

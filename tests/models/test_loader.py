@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -130,3 +132,11 @@ def test_the_context_shrinks_to_the_pool(tiny_qwen):
 def test_an_unknown_model(name, message):
     with pytest.raises(LoadError, match=message):
         hub.find(name, None)
+
+
+def test_loading_does_not_import_torchs_compiler(tiny_qwen):
+    script = (
+        "import pathlib, sys; from vlm.models.loader import Checkpoint, audit; "
+        "audit(Checkpoint(pathlib.Path(sys.argv[1])), None); print('torch._dynamo' in sys.modules)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script, tiny_qwen]) == b"False\n"

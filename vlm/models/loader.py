@@ -1,12 +1,14 @@
 """Builds a model from a checkpoint's tensors, strictly, or from random ones."""
 
 import math
+from collections.abc import Callable, Sequence
 from importlib import import_module
 from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from vlm.backends import Backend
 from vlm.checkpoint import Checkpoint
@@ -97,6 +99,18 @@ class _Audit(_Listing):
         return torch.empty(shape, dtype=backend.dtype, device="meta")
 
 
+class _JoinShapes(TorchFunctionMode):
+    """torch joins meta tensors in Python code that imports its compiler, which takes seconds."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        if func not in (torch.cat, torch.stack) or args[1:] or kwargs:
+            return func(*args, **kwargs or {})
+        parts = [part[None] if func is torch.stack else part for part in args[0]]
+        return parts[0].new_empty((sum(map(len, parts)), *parts[0].shape[1:]))
+
+
 def audit(
     checkpoint: Checkpoint, stored: dict[str, tuple[int, ...]] | None, fp8: bool = False
 ) -> int:
@@ -107,7 +121,8 @@ def audit(
     Raises LoadError unless the recipe takes exactly the `stored` names and shapes.
     """
     source = _Audit(stored)
-    model = build(checkpoint, source, Backend(torch.device("meta"), torch.float32))
+    with _JoinShapes():
+        model = build(checkpoint, source, Backend(torch.device("meta"), torch.float32))
     left, skipped = (x for x in source.shapes if x not in source.taken), tuple(source.skipped)
     unused = [x for x in left if not x.endswith(_DERIVED) and not x.startswith(skipped)]
     if unused:

@@ -1,5 +1,6 @@
 import io
 import struct
+import zlib
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -82,6 +83,22 @@ def test_png_orientation_written_after_the_pixels():
     rows = [line.tobytes() for line in np.asarray(stored)]
     content = drawn.png(stored.size, 8, 2, rows, after=drawn.png_chunk(b"eXIf", exif[6:]))
     assert distance(load_image(content), quadrants()) == 0
+
+
+@pytest.mark.parametrize("place", ["before", "after"])
+def test_a_pngs_notes_do_not_hide_the_picture(place):
+    history = drawn.png_chunk(b"zTXt", b"history\0\0" + zlib.compress(bytes(3_000_000)))
+    damaged = drawn.png_chunk(b"tEXt", b"title\0A").replace(b"title", b"Title")
+    content = drawn.png((1, 1), 8, 2, [bytes(RED)], **{place: history + damaged})
+    assert row(content) == [list(RED)]
+
+
+def test_a_fax_is_stretched_to_its_paper():
+    page = Image.new("1", (40, 49), 1)
+    for lines, height in ((98, 102), (196, 49)):
+        fax = saved(page, "TIFF", dpi=(204, lines), save_all=True, append_images=[page])
+        found = open_pictures(fax, POLICY)
+        assert [(each.size, each.decode().size) for each in found] == [((40, height),) * 2] * 2
 
 
 def test_a_jpeg_without_its_end_mark():
@@ -182,6 +199,33 @@ def test_colour_profiles_are_applied(kind):
     assert distance(load_image(saved(red, kind, icc_profile=swapped)), BLUE) < 3
     (picture,) = open_pictures(saved(red, kind, icc_profile=swapped), POLICY)
     assert distance(still_frames(picture, (64, 64)), BLUE) < 3
+
+
+def tagged(kind, colour, primaries, curve):
+    image = Image.new("RGB", (64, 64), colour)
+    if kind == "HEIC":
+        return saved(image, kind, color_primaries=primaries, transfer_characteristics=curve)
+    if kind == "PNG":
+        tags = drawn.png_chunk(b"cICP", bytes([primaries, curve, 0, 1]))
+        return drawn.png((1, 1), 8, 2, [bytes(colour)], tags)
+    tags = struct.pack(">HH", primaries, curve)
+    return saved(image, kind).replace(b"nclx\0\x01\0\x0d", b"nclx" + tags)
+
+
+@pytest.mark.parametrize("kind", ["HEIC", "AVIF", "PNG"])
+@pytest.mark.parametrize(
+    ("colour", "primaries", "curve", "expected"),
+    [
+        ((200, 100, 80), 1, 13, (200, 100, 80)),
+        ((200, 100, 80), 12, 13, (215, 93, 73)),  # Display P3, as FFmpeg converts it
+        ((97, 97, 97), 9, 16, (100, 100, 100)),  # BT.2408's 18% grey is 26 nits: 38% in PQ
+        ((97, 97, 97), 9, 18, (100, 100, 100)),  # and in HLG
+        ((148, 148, 148), 9, 16, (225, 225, 225)),  # its paper white leaves room for highlights
+        ((191, 191, 191), 9, 18, (225, 225, 225)),
+    ],
+)
+def test_colour_tags_are_applied(kind, colour, primaries, curve, expected):
+    assert distance(load_image(tagged(kind, colour, primaries, curve)), expected) < 2
 
 
 def test_a_callers_image_is_copied_and_told_apart():

@@ -151,6 +151,12 @@ def test_colour_tags_are_followed():
     assert distance(flat(81, 90, 240, colorspace=6), (255, 0, 0)) < 2
 
 
+def test_wide_colours_are_converted():
+    tags = {"colorspace": 1, "color_trc": 1}
+    plain, wide = (flat(120, 110, 160, color_primaries=each, **tags) for each in (1, 12))
+    assert wide[0] > plain[0] + 8
+
+
 def test_hdr_is_mapped_to_an_ordinary_screen():
     # PQ's reference white is 58% of the signal, which read as it stands is a mid grey.
     assert flat(143, 128, 128, colorspace=9, color_primaries=9, color_trc=16).min() > 180

@@ -6,12 +6,15 @@ from functools import lru_cache
 import numpy as np
 from PIL import Image, ImageCms
 
+from vlm.processors.media import gamut
+
+_TAGS = "nclx_profile"  # where pillow-heif puts them
 _PROFILE_MODES = {"RGB ": "RGB", "GRAY": "L", "CMYK": "CMYK"}
 
 
 def to_srgb(image: Image.Image, white: int = 65535) -> Image.Image:
     """Returns `image` itself if it is plain RGB. `white` is the top of a 16-bit grey's range."""
-    profile = image.info.get("icc_profile")
+    profile, tags = image.info.get("icc_profile"), image.info.get(_TAGS)
     if image.mode.startswith(("I", "F")):
         image = _narrow(image, white)
     alpha = None
@@ -25,11 +28,19 @@ def to_srgb(image: Image.Image, white: int = 65535) -> Image.Image:
         image = transform.apply(image)
     elif image.mode != "RGB":
         image = image.convert("RGB")
+    if tags and not profile:
+        table = gamut.conversion(tags["color_primaries"], tags["transfer_characteristics"])
+        image = image.filter(table) if table else image
     if alpha is None:
         return image
     page = Image.new("RGB", image.size, "white")
     page.paste(image, mask=alpha)
     return page
+
+
+def tag_colours(image: Image.Image, primaries: int, curve: int) -> None:
+    """Notes H.273's numbers for `to_srgb`, which follows them unless there is a profile."""
+    image.info[_TAGS] = {"color_primaries": primaries, "transfer_characteristics": curve}
 
 
 def is_srgb(image: Image.Image) -> bool:

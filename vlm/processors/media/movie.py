@@ -19,6 +19,7 @@ from PIL import Image
 
 from vlm.errors import InvalidInput
 from vlm.processors.media import container as containers
+from vlm.processors.media import gamut
 from vlm.processors.media.blob import Blob
 from vlm.processors.media.colour import to_srgb
 from vlm.processors.media.policy import MediaPolicy
@@ -30,8 +31,6 @@ _finishers = ThreadPoolExecutor(_DECODERS, "vlm-frame")
 _converters = threading.local()  # setting one up costs more than using it
 
 _MOST_FRAMES = 4_000_000  # four hours at 240 frames a second
-_HDR = (16, 18)  # the transfer curves PQ and HLG, as H.273 numbers them
-_BT709 = 1
 
 # By the signs of the display matrix's a, b, c and d.
 _TURNS: dict[tuple[int, ...], Image.Transpose] = {
@@ -214,17 +213,13 @@ def _matrix_signs(frame: av.VideoFrame) -> tuple[int, ...]:
 def _to_image(frame: av.VideoFrame) -> Image.Image:
     converter = vars(_converters).setdefault("own", VideoReformatter())
     alpha = any(component.is_alpha for component in frame.format.components)
-    curve = _BT709 if frame.color_trc in _HDR else None  # unmapped, HDR looks washed out
     plane = converter.reformat(
-        frame,
-        format="rgba" if alpha else "rgb0",
-        src_color_range=frame.color_range,
-        dst_color_trc=curve,
-        dst_color_primaries=curve,
-        threads=1,
+        frame, format="rgba" if alpha else "rgb0", src_color_range=frame.color_range, threads=1
     ).planes[0]
     mode = "RGBA" if alpha else "RGBX"  # Pillow's own layouts, which it takes without a copy
     pixels: Any = plane
     size = (frame.width, frame.height)
     image = Image.frombuffer(mode, size, pixels, "raw", mode, plane.line_size, 1)
+    if table := gamut.conversion(frame.color_primaries, frame.color_trc):
+        image = image.filter(table)
     return to_srgb(image) if alpha else image

@@ -3,7 +3,7 @@
 import hashlib
 import importlib
 import io
-import zlib
+import struct
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -16,15 +16,15 @@ from PIL import ExifTags, Image, ImageFile, ImageOps, TiffImagePlugin
 from vlm.errors import InvalidInput
 from vlm.processors.media import formats
 from vlm.processors.media.blob import Blob
-from vlm.processors.media.colour import is_srgb, to_srgb
+from vlm.processors.media.colour import is_srgb, tag_colours, to_srgb
 from vlm.processors.media.pages import Pages, select
+from vlm.processors.media.png import open_png
 from vlm.processors.media.policy import MediaPolicy
 from vlm.processors.media.sources import Source, locate
 
 # Named readers, because Image.open would also try formats that run other programs, such as EPS.
 _READERS = {
     "JPEG": ("PIL.JpegImagePlugin", "JpegImageFile"),  # of an MPO, it reads the first picture
-    "PNG": ("PIL.PngImagePlugin", "PngImageFile"),
     "WebP": ("PIL.WebPImagePlugin", "WebPImageFile"),
     "GIF": ("PIL.GifImagePlugin", "GifImageFile"),
     "TIFF": ("PIL.TiffImagePlugin", "TiffImageFile"),
@@ -104,6 +104,8 @@ def open_pictures(
 
 
 def open_file(content: bytes, kind: str, policy: MediaPolicy) -> ImageFile.ImageFile:
+    if kind == "PNG":
+        return open_png(content)
     # These readers consult Pillow's own, lower limit, which is one setting for the process.
     if kind in ("TIFF", "GIF", "WebP") and Image.MAX_IMAGE_PIXELS is not None:
         Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, policy.max_pixels)
@@ -116,8 +118,9 @@ def open_file(content: bytes, kind: str, policy: MediaPolicy) -> ImageFile.Image
     except Image.DecompressionBombError:
         limit = policy.max_pixels / 1e6
         raise InvalidInput(f"the picture is over the limit of {limit:g} megapixels") from None
-    if kind == "PNG":
-        _complete_png_header(image, content)
+    # Pillow does not report an AVIF's colour tags. The main picture's come first in the header.
+    if kind == "AVIF" and (at := content.find(b"colrnclx", 0, 1 << 16)) > 0:
+        tag_colours(image, *struct.unpack_from(">HH", content, at + 8))
     return image
 
 
@@ -129,12 +132,14 @@ def is_animated(blob: Blob, kind: str | None, policy: MediaPolicy) -> bool:
 
 
 def displayed_size(image: Image.Image) -> tuple[int, int]:
-    return (image.height, image.width) if _orientation(image) >= 5 else image.size
+    if _orientation(image) >= 5:
+        return image.height, image.width
+    return _fax_size(image) or image.size
 
 
 def displayed(image: Image.Image) -> Image.Image:
     """Decodes the current frame. The result is `image` itself where nothing has to change."""
-    turn = _TURNS.get(_orientation(image))
+    turn, stretched = _TURNS.get(_orientation(image)), _fax_size(image)
     image.load()
     white, negative = 65535, False
     if isinstance(image, TiffImagePlugin.TiffImageFile) and image.mode.startswith("I;16"):
@@ -143,6 +148,8 @@ def displayed(image: Image.Image) -> Image.Image:
     image = to_srgb(image, white)
     if negative:
         image = ImageOps.invert(image)
+    if stretched:
+        image = image.resize(stretched)
     return image if turn is None else image.transpose(turn)
 
 
@@ -157,7 +164,7 @@ def _sizes(
         except EOFError:
             break
         if not image.tag_v2.get(ExifTags.Base.NewSubfileType, 0) & 0b101:  # a thumbnail or a mask
-            found.append((image.tell(), image.size))
+            found.append((image.tell(), displayed_size(image)))
         if pages is None:
             policy.check_items(len(found))
         if image.tell() >= _TIFF_DIRECTORIES:
@@ -205,7 +212,7 @@ def _jpeg_array(
 
 def _from_memory(image: Image.Image, policy: MediaPolicy) -> Picture:
     """Takes a copy now: the caller may draw on the image, or close it, before it is used."""
-    policy.check_size(image.size)
+    policy.check_size(_fax_size(image) or image.size)
     lock = _LOADING[id(image) % len(_LOADING)]
     with lock, formats.decoding("PIL image, which may have been closed,"):
         shown = displayed(image)
@@ -222,6 +229,18 @@ def _plain(image: Image.Image) -> Image.Image:
     return plain
 
 
+def _fax_size(image: Image.Image) -> tuple[int, int] | None:
+    """An ordinary fax has half as many lines to the inch as dots, so viewers stretch it."""
+    if not isinstance(image, TiffImagePlugin.TiffImageFile) or image.mode != "1":
+        return None
+    tags = image.tag_v2
+    with suppress(TypeError, ValueError, KeyError, ZeroDivisionError):
+        aspect = float(tags[ExifTags.Base.XResolution]) / float(tags[ExifTags.Base.YResolution])
+        if 1.5 < aspect < 4.5 and tags.get(ExifTags.Base.Orientation, 1) < 5:
+            return image.width, round(image.height * aspect)
+    return None
+
+
 def _orientation(image: Image.Image) -> int:
     if image.format == "TIFF":  # Pillow turns these itself
         return 1
@@ -231,18 +250,3 @@ def _orientation(image: Image.Image) -> int:
     except Exception:  # a viewer shows a picture whose tags are damaged
         return 1
     return value if isinstance(value, int) and value in _TURNS else 1
-
-
-def _complete_png_header(image: ImageFile.ImageFile, content: bytes) -> None:
-    # Some programs write EXIF after the pixels. The checksum tells a chunk from a chance match.
-    at = content.rfind(b"eXIf", max(0, len(content) - (1 << 17)))
-    if at >= 4 and "exif" not in image.info:
-        end = at + 4 + int.from_bytes(content[at - 4 : at])
-        if zlib.crc32(content[at:end]).to_bytes(4) == content[end : end + 4]:
-            image.info["exif"] = content[at + 4 : end]
-    # Pillow scales the pixels to 8 bits, but not the colour that tRNS hides.
-    depth, hidden = content[24], image.info.get("transparency")
-    if hidden is not None and image.mode == "L" and depth < 8:
-        image.info["transparency"] = hidden * 255 // (2**depth - 1)
-    elif hidden is not None and image.mode == "RGB" and depth == 16:
-        image.info["transparency"] = tuple(value >> 8 for value in hidden)

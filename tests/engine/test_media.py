@@ -2,6 +2,8 @@
 
 import asyncio
 import base64
+from functools import cache
+from threading import Event
 
 import numpy as np
 import pytest
@@ -15,6 +17,7 @@ from vlm.engine.frontend import Frontend
 from vlm.engine.transcriber import Transcriber, Transcript
 from vlm.errors import TooLong
 from vlm.processors.base import Processor
+from vlm.processors.media import pdf
 from vlm.processors.media.movie import Movie
 from vlm.processors.media.policy import MediaPolicy
 from vlm.processors.messages import user_message
@@ -193,11 +196,15 @@ def test_the_digest_covers_timing(prepare):
     assert digests[0] == digests[2] != digests[1]
 
 
+@cache
+def ten_minutes():
+    return drawn.movie(np.arange(60) * 10, draw=lambda i: drawn.numbered(i, (672, 448)))
+
+
 @pytest.mark.parametrize("context", [100, 700, 3000])
 @pytest.mark.parametrize("count", [1, 2])
 def test_long_videos_are_fitted_into_the_context(prepare, context, count):
-    large = drawn.movie(np.arange(60) * 10, draw=lambda i: drawn.numbered(i, (672, 448)))
-    job = prepare(*[video(large)] * count, context=context + 60 * count, max_tokens=20)
+    job = prepare(*[video(ten_minutes())] * count, context=context + 60 * count, max_tokens=20)
     assert job.sampling.max_tokens == 20
     assert sum(seen.tokens for seen in job.media) > context / 3
     assert job.media[0].frame_times[-1] >= 290
@@ -275,6 +282,28 @@ def test_the_item_limit_counts_parts_pages_and_frames(prepare):
     for parts in ([part("file", "absent.png")] * 5, [PDF, PDF], [PICTURE, video([PICTURE] * 4)]):
         with pytest.raises(InvalidInput, match="at most 4 media items"):
             prepare(*parts, policy=policy)
+
+
+@pytest.mark.parametrize("stage", ["page_sizes", "render"])
+def test_slow_pdfs_hold_up_no_picture(frontend, monkeypatch, stage):
+    stuck, freed, work = Event(), Event(), getattr(pdf, stage)
+    monkeypatch.setattr(pdf, stage, lambda *given: (stuck.set(), freed.wait(), work(*given))[2])
+    intake = frontend.intake(Ready("", 4096, 1, 4096, 4096, 384), MediaPolicy(), True)
+
+    def ask(source):
+        return intake.prepare([user(source, "Hi")], {}, held=lambda digest: False)
+
+    async def run():
+        documents = asyncio.gather(*(ask(PDF) for _ in range(20)))
+        await asyncio.to_thread(stuck.wait)
+        try:
+            assert len((await asyncio.wait_for(ask(PICTURE), 60)).media) == 1
+        finally:
+            freed.set()
+        assert [len(job.media) for job in await documents] == [3] * 20
+
+    asyncio.run(run())
+    intake.close()
 
 
 def test_a_model_that_reads_only_text(prepare, frontend, monkeypatch):

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import os
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from threading import Lock
@@ -26,10 +26,13 @@ from vlm.wire import Ready
 
 log = logging.getLogger("vlm")
 
+Given = TypeVar("Given")
 Result = TypeVar("Result")
 Views = Mapping[MediaPart, list[View]]
 
 _VIDEO_SHARE = 0.75  # of the context, so that a follow-up question leaves the frames as they were
+_THREADS = min(8, max(2, os.cpu_count() or 1))
+_OPENING = 8  # parts of one request at a time, most of which wait for the network
 
 
 @contextmanager
@@ -77,11 +80,14 @@ class MediaOpener:
         self._auto_is_low = processor.tiles and not gpu
         self._said_low = False
         # Downloads and long files have threads of their own, so that they hold up no picture.
-        self._quick = Pool(min(8, max(2, os.cpu_count() or 1)), "vlm-media")
+        # So do PDFs, which wait for each other.
+        self._quick = Pool(_THREADS, "vlm-media")
+        self._pdfs = Pool(2 * _THREADS, "vlm-pdf")
         self._slow = Pool(32, "vlm-slow-media")
 
     def close(self) -> None:
         self._quick.close()
+        self._pdfs.close()
         self._slow.close()
         self.transcriber.close()
 
@@ -105,16 +111,26 @@ class MediaOpener:
             tally.add(items=opened.items - 1)
             return opened, list(self._pictures(opened, tally))
 
+        def open_pdf(opened: Opened) -> list[View]:
+            assert opened.pdf
+            pages = opened.pdf()
+            tally.add(items=len(pages) - 1)
+            views = self._pictures(replace(opened, pictures=pages), tally)
+            return [replace(view, of_pdf=True) for view in views]
+
         async def start(part: MediaPart) -> tuple[Opened, list[View]]:
             slow = part.modality != "image" or is_remote(part.source)
             with blaming(part):
-                return await self.aside(lambda: open_one(part), slow, Stage.OPEN)
+                opened, views = await self.aside(lambda: open_one(part), slow, Stage.OPEN)
+                if opened.pdf:
+                    views = await self._pdfs.run(lambda: open_pdf(opened), Stage.OPEN)
+            return opened, views
 
         if len(parts) == 1 and is_small_jpeg(parts[0].source):  # not worth a trip to a thread
             with blaming(parts[0]):
                 found = {parts[0]: open_one(parts[0])}
         else:
-            found = dict(zip(parts, await _all(map(start, parts)), strict=True))
+            found = dict(zip(parts, await _map(start, parts, _OPENING), strict=True))
         views = {part: pictures for part, (_, pictures) in found.items()}
         for part, (opened, _) in found.items():
             if opened.sound:
@@ -133,7 +149,7 @@ class MediaOpener:
 
     def check_fits(self, views: Views) -> None:
         limits = self._limits
-        for part, source in _sources(views):
+        for part, _, source in _sources(views):
             item = source.item
             for tokens, most in (
                 (item.tokens, limits.max_item_tokens),
@@ -149,14 +165,16 @@ class MediaOpener:
     async def load(self, views: Views, held: Callable[[bytes], bool]) -> dict[bytes, MediaItem]:
         """Decodes each item that is not `held`, once."""
 
-        async def load_one(part: MediaPart, source: LazyItem) -> MediaItem:
+        async def load_one(owner: tuple[MediaPart, View, LazyItem]) -> MediaItem:
+            part, view, source = owner
+            pool = self._slow if source.item.modality == "video" else self._quick
             with blaming(part):
-                data = await self.aside(source.load, source.item.modality == "video", Stage.DECODE)
+                data = await (self._pdfs if view.of_pdf else pool).run(source.load, Stage.DECODE)
             return msgspec.structs.replace(source.item, data=data)
 
-        owners = {source.item.digest: (part, source) for part, source in _sources(views)}
-        loading = (load_one(*owner) for digest, owner in owners.items() if not held(digest))
-        return {item.digest: item for item in await _all(loading)}
+        owners = {owner[2].item.digest: owner for owner in _sources(views)}
+        lacking = [owner for digest, owner in owners.items() if not held(digest)]
+        return {item.digest: item for item in await _map(load_one, lacking, _THREADS)}
 
     def _pictures(self, opened: Opened, tally: _Tally) -> Iterator[View]:
         for picture in opened.pictures:
@@ -208,18 +226,23 @@ class MediaOpener:
         return options | MediaOptions(detail="low")
 
 
-def _sources(views: Views) -> Iterator[tuple[MediaPart, LazyItem]]:
-    return ((part, source) for part in views for view in views[part] for source in view.sources)
+def _sources(views: Views) -> Iterator[tuple[MediaPart, View, LazyItem]]:
+    return ((part, view, each) for part in views for view in views[part] for each in view.sources)
 
 
-async def _all(work: Iterable[Awaitable[Result]]) -> list[Result]:
-    """Once one fails, those that have not begun never do."""
-    work = list(work)
-    if len(work) < 2:  # the usual case needs no tasks, which cost turns of the event loop
-        return [await each for each in work]
-    if len(work := list(work)) == 1:
-        return [await work[0]]
-    tasks = [asyncio.ensure_future(each) for each in work]
+async def _map(
+    work: Callable[[Given], Awaitable[Result]], given: Sequence[Given], at_once: int
+) -> list[Result]:
+    """A few at a time, so that other requests get turns. Once one fails, no more begin."""
+    if len(given) < 2:  # the usual case needs no tasks, which cost turns of the event loop
+        return [await work(each) for each in given]
+    turns = asyncio.Semaphore(at_once)
+
+    async def in_turn(each: Given) -> Result:
+        async with turns:
+            return await work(each)
+
+    tasks = [asyncio.create_task(in_turn(each)) for each in given]
     try:
         return await asyncio.gather(*tasks)
     finally:

@@ -52,6 +52,7 @@ class View:
     layout: Sequence[str | Run]  # if empty, the template is asked for no placeholder
     seen: SeenMedia
     words: str = ""  # a transcript, which follows as the caller's text
+    of_pdf: bool = False  # so drawing it may wait for other PDFs
 
     @property
     def sources(self) -> list[LazyItem]:

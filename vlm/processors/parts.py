@@ -1,6 +1,8 @@
 """A media part to the pictures, video or sound in it. Nothing here depends on the model."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 
 from vlm.errors import InvalidInput
 from vlm.inputs import Modality
@@ -26,6 +28,7 @@ class Opened:
     pictures: list[Picture] = field(default_factory=list)
     video: Video | None = None
     sound: Sound | None = None  # beside a video only if it is to be heard
+    pdf: Callable[[], list[Picture]] | None = None  # opens its pages, which may wait for other PDFs
     items: int = 1  # as the request's limit counts them
 
 
@@ -52,6 +55,8 @@ def open_part(part: MediaPart, defaults: MediaOptions, policy: MediaPolicy) -> O
     if modality == "image":
         # A request's page range is for its documents, and leaves its photographs alone.
         pages = (options if kind in ("PDF", "TIFF") else part.options).get("pages")
+        if kind == "PDF":
+            return Opened(options, pdf=partial(open_pictures, content, policy, pages))
         pictures = open_pictures(content, policy, pages)
         return Opened(options, pictures, items=len(pictures))
     sound = None

@@ -38,6 +38,27 @@ def test_a_conversation(chat, qwen, picture, capsys, monkeypatch):
     assert capsys.readouterr().out == f"{first}\n{second}\n{first}\n"
 
 
+def test_add_takes_a_dropped_file_and_refuses_a_missing_one(
+    chat, qwen, picture, capsys, caplog, monkeypatch
+):
+    picture = picture.rename(picture.with_name("a (1).png"))
+    typed = f"/add {picture.parent}/a\\ \\(1\\).png\n/add absent.png\nWhat?\n"
+    monkeypatch.setattr("sys.stdin", io.StringIO(typed))
+    assert chat() == 1
+    assert "cannot read 'absent.png'" in caplog.text
+    expected = qwen.ask("What?", picture, max_tokens=6, ignore_eos=True)
+    assert capsys.readouterr().out == expected.text + "\n"
+
+
+@pytest.mark.parametrize(
+    ("piped", "message"), [(b"", "no question follows"), (b"\x89PNG", "is not text")]
+)
+def test_piped_input_without_a_question(chat, picture, capsys, monkeypatch, piped, message):
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(piped), "utf-8"))
+    assert chat(picture) == 1
+    assert message in capsys.readouterr().err
+
+
 def test_an_unreadable_picture_is_named(chat, picture, capsys):
     picture.write_bytes(picture.read_bytes()[:300])
     assert chat(picture, "-p", "What?") == 1

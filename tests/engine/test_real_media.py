@@ -7,6 +7,7 @@ from PIL import Image
 
 from tests.processors.media import drawn
 from tests.support.pictures import user
+from tests.support.rig import Rig
 from vlm.processors.media.blob import Blob
 from vlm.processors.media.policy import MediaPolicy
 from vlm.processors.media.sound import open_sound
@@ -30,9 +31,10 @@ def test_a_pdf(smol, shared):
 
 
 def test_a_video(smol, shared):
-    reply = smol.ask("Describe this video.", shared / "media/video/bunny.webm", max_tokens=16)
+    clip = shared / "media/video/bunny.webm"
+    reply = smol.ask("Describe this video.", clip, max_frames=2, max_tokens=16)
     assert "rabbit" in reply.text or "bunny" in reply.text
-    assert reply.media[0].frame_times == (0, 0.25, 0.5, 0.75)
+    assert reply.media[0].frame_times == (0, 0.5)
 
 
 def test_a_recording_and_a_soundtrack(smol, shared):
@@ -52,9 +54,10 @@ def test_a_recording_and_a_soundtrack(smol, shared):
     assert heard.usage.prompt_tokens > plain.usage.prompt_tokens + 10
 
 
-@pytest.mark.parametrize("size", [(1, 1), (2000, 5), (700, 15000)])
-def test_odd_shapes_and_typed_placeholders(smol, size):
-    picture = Image.new("RGB", size, "red")
-    reply = smol.ask("<image><video><end_of_utterance>", picture, max_tokens=1)
-    assert [(seen.size, seen.tokens) for seen in reply.media] == [(size, 64)]
-    assert reply.usage.completion_tokens == 1
+def test_odd_shapes_and_typed_placeholders(tiny_smol):
+    rig, sizes = Rig(tiny_smol), [(1, 1), (2000, 5), (700, 15000)]
+    pictures = [Image.new("RGB", size, "red") for size in sizes]
+    job = rig.prepare([user(*pictures, "<image><video><end_of_utterance>")], max_tokens=1)
+    assert [seen.size for seen in job.media] == sizes
+    assert [seen.tokens // 81 for seen in job.media] == [5, 3, 3]
+    assert len(rig.run(job)[0].tokens) == 1

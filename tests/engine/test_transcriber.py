@@ -1,8 +1,10 @@
 """Whisper's real weights. The speech comes from ../shared; all else is drawn."""
 
 import asyncio
+import socket
 import subprocess
 import sys
+from unittest.mock import Mock
 
 import numpy as np
 import psutil
@@ -15,6 +17,7 @@ from vlm.processors.media.blob import Blob
 from vlm.processors.media.policy import MediaPolicy
 from vlm.processors.media.sound import open_sound
 from vlm.processors.media.speech import utterances
+from vlm.wire import Channel, Hear, Heard, Segment
 
 NOISE = np.random.default_rng(0).normal(0, 0.05, 16000 * 8).astype("f4")
 
@@ -27,15 +30,10 @@ def hear(transcriber, wave, language=None, **window):
     return asyncio.run(transcriber.transcribe(sound_of(wave, **window), language))
 
 
-def whispers(parent=None):
-    return [p for p in psutil.Process(parent).children() if "vlm.runtime.whisper" in p.cmdline()]
-
-
-@pytest.fixture(scope="module")
-def transcriber():
-    transcriber = Transcriber("openai/whisper-base")
-    yield transcriber
-    transcriber.close()
+@pytest.fixture
+def transcriber(smol):
+    """The default Whisper. Starting it takes many seconds, so the tests share one."""
+    return smol._model._engine.loaded.intake.opener.transcriber
 
 
 @pytest.fixture
@@ -94,11 +92,21 @@ def test_times_count_from_the_files_start_at_any_length(transcriber, speech):
     assert "young man" in first.text
     assert "".join(filter(str.isalnum, last.text.lower())) in ("123", "onetwothree")
     assert [first.start, last.start] == pytest.approx([0, 95], abs=1)
-
-    for process in whispers():  # it is started again if it has died
-        process.kill()
     (only,) = hear(transcriber, wave, start=90).segments
     assert only.start == pytest.approx(95, abs=1)
+
+
+def test_a_dead_process_is_replaced(monkeypatch):
+    (dead, gone), (alive, theirs) = socket.socketpair(), socket.socketpair()
+    gone.close()
+    answer = Heard([Segment(0, 1, "Hello")], "en")
+    (process := Channel(theirs, Hear)).send(answer)
+    spawned = Mock(side_effect=[(Mock(), dead), (Mock(), alive)])
+    monkeypatch.setattr("vlm.engine.transcriber.spawn", spawned)
+    monkeypatch.setattr(Transcriber, "_find", lambda _: "")
+    wave = np.concatenate([NOISE[:3200], np.zeros(3200)])  # short enough for the socket's buffer
+    assert hear(Transcriber("scripted"), wave).segments == answer.segments
+    assert len(process.receive().wave) == len(wave)
 
 
 def test_its_process_ends_with_the_front():
@@ -108,7 +116,7 @@ def test_its_process_ends_with_the_front():
     pipe = subprocess.PIPE
     with subprocess.Popen([sys.executable, "-uc", script], stdin=pipe, stdout=pipe) as front:
         front.stdout.readline()
-        (child,) = whispers(front.pid)
+        (child,) = psutil.Process(front.pid).children()
         front.kill()
     for _ in range(600):
         if not psutil.wait_procs([child], 0.1)[1] or child.status() == psutil.STATUS_ZOMBIE:

@@ -121,16 +121,15 @@ class MediaOpener:
         async def start(part: MediaPart) -> tuple[Opened, list[View]]:
             slow = part.modality != "image" or is_remote(part.source)
             with blaming(part):
-                opened, views = await self.aside(lambda: open_one(part), slow, Stage.OPEN)
+                if len(parts) == 1 and is_small_jpeg(part.source):  # not worth a trip to a thread
+                    opened, views = open_one(part)
+                else:
+                    opened, views = await self.aside(lambda: open_one(part), slow, Stage.OPEN)
                 if opened.pdf:
                     views = await self._pdfs.run(lambda: open_pdf(opened), Stage.OPEN)
             return opened, views
 
-        if len(parts) == 1 and is_small_jpeg(parts[0].source):  # not worth a trip to a thread
-            with blaming(parts[0]):
-                found = {parts[0]: open_one(parts[0])}
-        else:
-            found = dict(zip(parts, await _map(start, parts, _OPENING), strict=True))
+        found = dict(zip(parts, await _map(start, parts, _OPENING), strict=True))
         views = {part: pictures for part, (_, pictures) in found.items()}
         for part, (opened, _) in found.items():
             if opened.sound:

@@ -47,16 +47,17 @@ def _table(primaries: int, curve: int) -> ImageFilter.Color3DLUT:
 
 def _light(signal: np.ndarray, curve: int) -> np.ndarray:
     """Undoes a transfer curve. The constants are those of BT.2100 and of sRGB."""
+    light = signal
     if curve == _PQ:
         root = signal ** (32 / 2523)
         share = ((root - 107 / 128).clip(0) / (2413 / 128 - 2392 / 128 * root)) ** (8192 / 1305)
-        return np.asarray(share * 10_000 / _PAPER_WHITE)
-    if curve == _HLG:
+        light = share * 10_000 / _PAPER_WHITE
+    elif curve == _HLG:
         bright = (np.exp((signal - 0.55991073) / 0.17883277) + 0.28466892) / 12
-        return np.where(signal > 0.5, bright, signal**2 / 3)
-    if curve == _GAMMA:
-        return np.where(signal > 0.04045, ((signal + 0.055) / 1.055) ** 2.4, signal / 12.92)
-    return signal
+        light = np.where(signal > 0.5, bright, signal**2 / 3)
+    elif curve == _GAMMA:
+        light = np.where(signal > 0.04045, ((signal + 0.055) / 1.055) ** 2.4, signal / 12.92)
+    return light
 
 
 def _to_xyz(primaries: int) -> np.ndarray:

@@ -110,7 +110,7 @@ class Replicas:
         from ray.serve.config import RequestRouterConfig
 
         placement, queue = self._placement, self._queue
-        log.info("loading %s in %d replicas", placement.config.model, placement.replicas)
+        log.info("loading %s on Ray; replicas: %d", placement.config.model, placement.replicas)
         logging.getLogger("ray.serve").setLevel(logging.ERROR)
         quiet = {"log_level": "ERROR", "enable_access_log": False}
         router = "ray.serve.experimental.consistent_hash_router.ConsistentHashRouter"

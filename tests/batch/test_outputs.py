@@ -194,7 +194,7 @@ def test_sidecars():
     write({"p/a.txt": "edited"})
     Path("p/b.c.txt").unlink()
     assert done("p", **job) == ["p/b.c.jpg"]
-    assert done("p/*", **job) == []
+    assert done("p/*", **job) == done(sorted(Path("p").glob("[a-z]*")), **job) == []
     assert Path("p/a.txt").read_text() == "edited"
     with pytest.raises(InvalidInput, match="another prefix"):
         run("p", sidecar=True)

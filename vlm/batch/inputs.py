@@ -13,7 +13,7 @@ from typing import Any, TypeAlias, cast
 import numpy as np
 from PIL import Image
 
-from vlm.batch.kinds import extension, is_manifest, is_media, is_shard
+from vlm.batch.kinds import MEDIA, extension, is_manifest, is_media, is_shard
 from vlm.batch.manifests import from_mapping, read_manifest
 from vlm.batch.rows import Entry, printable
 from vlm.batch.scratch import sorted_names
@@ -75,7 +75,7 @@ class Listing:
                 raise InvalidInput(f"there is no file or folder {printable(name)!r}")
             if name.lower().endswith((".xlsx", ".xls", ".ods", ".json")):
                 raise InvalidInput(f"cannot read {name} as a manifest; save it as CSV or JSONL")
-            if next(self._named(name), None) is None:
+            if next(self._named(name), None) is None and not _is_sidecar(name):
                 raise InvalidInput(f"found nothing to caption in {printable(name)!r}")
 
     def _named(self, name: str) -> Iterator[Entry]:
@@ -89,6 +89,8 @@ class Listing:
             yield from self._pattern(name)
         elif is_shard(name):
             yield from read_shard(name)
+        elif _is_sidecar(name):  # as a shell's `photos/*` names them, once the job has begun
+            self.skipped[".txt"] += 1
         elif is_manifest(name):
             yield from read_manifest(name, self._column)
         else:
@@ -134,6 +136,11 @@ class Listing:
                 yield from read_manifest(name, self._column)
             else:
                 yield from self._found(name)
+
+
+def _is_sidecar(name: str) -> bool:
+    endings = (each for ending in MEDIA for each in (ending, ending.upper()))
+    return name.endswith(".txt") and any(os.path.exists(name[:-4] + each) for each in endings)
 
 
 def _is_folder(found: os.DirEntry[str]) -> bool:

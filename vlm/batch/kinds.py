@@ -1,18 +1,17 @@
 """What a name stands for, by its extension in any letter case. The engine goes by the bytes."""
 
-import re
-
-_MEDIA = re.compile(
-    r"\.(jpe?g|jpe|jfif|mpo|a?png|webp|gif|tiff?|bmp|avif|hei[cf]|hif|pdf"
-    r"|mp4|m4v|mov|webm|mkv|avi|3gp|ogv|wav|flac|ogg|oga|opus|mp3|m4a)\Z",
-    re.IGNORECASE,
+MEDIA = frozenset(
+    {".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".apng", ".webp", ".gif", ".tif", ".tiff"}
+    | {".bmp", ".avif", ".heic", ".heif", ".hif", ".pdf"}
+    | {".mp4", ".m4v", ".mov", ".webm", ".mkv", ".avi", ".3gp", ".ogv"}
+    | {".wav", ".flac", ".ogg", ".oga", ".opus", ".mp3", ".m4a"}
 )
 _SHARDS = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 _MANIFESTS = (".csv", ".tsv", ".jsonl", ".ndjson", ".parquet", ".txt", ".lst", ".list")
 
 
 def is_media(name: str) -> bool:
-    return _MEDIA.match(name, name.rfind(".")) is not None
+    return name[name.rfind(".") :].lower() in MEDIA
 
 
 def is_shard(name: str) -> bool:

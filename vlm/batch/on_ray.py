@@ -46,7 +46,7 @@ class RayWorkers:
 
     def start(self, question: Question) -> Callable[[Iterator[Entry]], Rows]:
         placement = self._placement
-        log.info("loading %s in %d engines", placement.config.model, placement.replicas)
+        log.info("loading %s on Ray; engines: %d", placement.config.model, placement.replicas)
         return partial(_caption, placement, question)
 
 

@@ -71,7 +71,7 @@ class Progress:
         if (seconds := self._ended - self._began) > 0:
             rate = (self.captioned + self.failed) / seconds
             text += (
-                f" in {seconds:.1f} s ({rate:.3g} rows/s, {self._tokens / seconds:,.0f} tokens/s)"
+                f" in {seconds:.1f} s ({rate:,.2f} rows/s, {self._tokens / seconds:,.0f} tokens/s)"
             )
         if self.earlier:
             text += f"; {self.earlier:,} done before"

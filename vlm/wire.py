@@ -5,6 +5,7 @@ A frame is a msgpack header followed by the raw bytes of each array in it. Nothi
 
 import contextlib
 import math
+import mmap
 import socket
 import struct
 from typing import Any, Generic, TypeVar
@@ -152,7 +153,7 @@ class Channel(Generic[Incoming]):
         return np.ndarray(shape, dtype, self._read(dtype.itemsize * math.prod(shape)))
 
     def _read(self, size: int) -> np.ndarray:
-        buffer = np.empty(size, np.uint8)
+        buffer = _empty(size)
         rest = buffer.data
         while rest:
             try:
@@ -164,3 +165,11 @@ class Channel(Generic[Incoming]):
                 raise EOFError
             rest = rest[count:]
         return buffer
+
+
+def _empty(size: int) -> np.ndarray:
+    """A large buffer gets all its pages at once, which is quicker than a fault for each."""
+    if size < _SMALL:
+        return np.empty(size, np.uint8)
+    flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | getattr(mmap, "MAP_POPULATE", 0)
+    return np.frombuffer(mmap.mmap(-1, size, flags), np.uint8)

@@ -195,9 +195,9 @@ def _jpeg_array(
     content: bytes, header: Image.Image, policy: MediaPolicy, shrink: int
 ) -> np.ndarray:
     """Getting an array out of Pillow costs as much again as decoding, so plain files avoid it."""
-    import simplejpeg  # type: ignore[import-untyped]
+    with suppress(ValueError, ImportError):  # any damage at all is left for Pillow to judge
+        import simplejpeg  # type: ignore[import-untyped]
 
-    with suppress(ValueError):  # any damage at all is left for Pillow to judge
         if is_srgb(header) and simplejpeg.decode_jpeg_header(content)[1::-1] == header.size:
             width, height = (side // shrink for side in header.size) if shrink > 1 else (0, 0)
             pixels = simplejpeg.decode_jpeg(content, min_width=width, min_height=height)

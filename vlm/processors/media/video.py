@@ -14,6 +14,7 @@ from vlm.processors.media import formats, pictures
 from vlm.processors.media.blob import Blob
 from vlm.processors.media.movie import Movie
 from vlm.processors.media.policy import MediaPolicy
+from vlm.processors.media.resize import resized
 
 # Takes a frame's place in the result, and the frame as displayed. Called from several threads.
 Keep = Callable[[int, Image.Image], None]
@@ -48,8 +49,7 @@ class Video:
         def keep(place: int, image: Image.Image) -> None:
             frame = distinct[place]
             rows = slice(bisect.bisect_left(frames, frame), bisect.bisect_right(frames, frame))
-            image = image.resize(via, resample) if via else image
-            result[rows] = np.asarray(image.resize(size, resample))[..., :3]
+            result[rows] = resized(image, [via, size] if via else [size], resample)
 
         self.extract(distinct, keep)
         return result

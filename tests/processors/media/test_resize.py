@@ -1,0 +1,21 @@
+import numpy as np
+import pytest
+from PIL import Image
+
+from tests.support.pictures import page, scene
+from vlm.processors.media import resize
+
+
+@pytest.mark.parametrize("fast", {resize._FAST, False})
+@pytest.mark.parametrize("resample", [Image.Resampling.BICUBIC, Image.Resampling.LANCZOS])
+@pytest.mark.parametrize("sizes", [[(224, 126)], [(900, 500), (128, 128)], [(641, 1)]], ids=str)
+@pytest.mark.parametrize(
+    "image", [page(641, 360), scene(641, 360).convert("RGBX")], ids=["print", "scene"]
+)
+def test_it_gives_pillows_pixels(image, sizes, resample, fast, monkeypatch):
+    monkeypatch.setattr(resize, "_FAST", fast)
+    expected = image.convert("RGB")
+    for size in sizes:
+        expected = expected.resize(size, resample)
+    difference = np.abs(resize.resized(image, sizes, resample) - np.asarray(expected, float))
+    assert difference.max() <= 2 and difference.mean() < 0.1

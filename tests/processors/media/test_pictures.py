@@ -339,6 +339,16 @@ def test_turned_and_huge_pages():
     assert open_pictures(one_page("/MediaBox [0 0 14400 14400]"), POLICY)[0].size == (4000, 4000)
 
 
+def test_a_page_that_takes_too_long_is_given_up(monkeypatch):
+    marks = "0 0 9 9 re f\n" * 1000
+    stream = f"<< /Length {len(marks)} >>\nstream\n{marks}endstream"
+    content = one_page("/MediaBox [0 0 9 9] /Contents 4 0 R", "", stream)
+    with monkeypatch.context() as patch, pytest.raises(InvalidInput, match=r"page 1 .* to draw"):
+        patch.setattr("vlm.processors.media.pdf._PAGE_SECONDS", -1)
+        load_image(content)
+    assert distance(load_image(content), 0) == 0
+
+
 def test_an_encrypted_pdf_is_refused_by_name():
     lock = f"<< /Filter /Standard /V 1 /R 2 /P -4 /O <{'11' * 32}> /U <{'22' * 32}> >>"
     content = one_page("/MediaBox [0 0 9 9]", "", lock, trailer="/Encrypt 4 0 R /ID [<00> <00>]")

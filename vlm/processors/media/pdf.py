@@ -2,11 +2,13 @@
 
 import math
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
 import pypdfium2 as pdfium  # type: ignore[import-untyped]
 from PIL import Image
+from pypdfium2 import raw
 
 from vlm.errors import InvalidInput
 from vlm.processors.media.formats import decoding
@@ -15,6 +17,7 @@ from vlm.processors.media.policy import MediaPolicy
 
 _SCALE = 2.0  # pixels a point, so 144 dpi: small print is legible, and a letter page is 1224x1584
 _MOST_PIXELS = 16_000_000  # a poster is drawn at a lower resolution
+_PAGE_SECONDS = 30  # every other PDF waits meanwhile
 
 # PDFium may be entered by one thread at a time, even for different documents. So everything is
 # closed under the lock, and nothing is left for the garbage collector.
@@ -38,13 +41,27 @@ def render(content: bytes, index: int, size: tuple[int, int]) -> Image.Image:
     with _document(content) as document:
         document.init_forms()
         if document.formenv:  # the tint that marks fields as editable is not part of the page
-            pdfium.raw.FPDF_RemoveFormFieldHighlight(document.formenv)
-        with closing(document[index]) as page:
-            # PDFium rounds sizes up, so aim a little under.
-            scale = min((size[0] - 0.01) / page.get_width(), (size[1] - 0.01) / page.get_height())
-            with closing(page.render(scale, may_draw_forms=True)) as bitmap:
-                image: Image.Image = bitmap.to_pil().convert("RGB")  # a copy
-    return image if image.size == size else image.resize(size)
+            raw.FPDF_RemoveFormFieldHighlight(document.formenv)
+        with closing(document[index]) as page, closing(_blank(size)) as bitmap:
+            place = (bitmap, page, 0, 0, *size, 0, raw.FPDF_ANNOT)
+            deadline, pause = time.monotonic() + _PAGE_SECONDS, raw.IFSDK_PAUSE(version=1)
+            pause.NeedToPauseNow = type(pause.NeedToPauseNow)(lambda _: time.monotonic() > deadline)
+            status = raw.FPDF_RenderPageBitmap_Start(*place, pause)
+            raw.FPDF_RenderPage_Close(page)
+            if status != raw.FPDF_RENDER_DONE:
+                late = status == raw.FPDF_RENDER_TOBECONTINUED
+                reason = f"takes over {_PAGE_SECONDS} seconds to draw" if late else "is damaged"
+                raise InvalidInput(f"page {index + 1} of the PDF {reason}")
+            if document.formenv:
+                raw.FPDF_FFLDraw(document.formenv, *place)
+            image: Image.Image = bitmap.to_pil().convert("RGB")  # a copy
+    return image
+
+
+def _blank(size: tuple[int, int]) -> pdfium.PdfBitmap:
+    bitmap = pdfium.PdfBitmap.new_native(*size, raw.FPDFBitmap_BGR)
+    bitmap.fill_rect((255, 255, 255, 255), 0, 0, *size)
+    return bitmap
 
 
 @contextmanager
@@ -53,7 +70,7 @@ def _document(content: bytes) -> Iterator[pdfium.PdfDocument]:
         try:
             document = pdfium.PdfDocument(content)
         except pdfium.PdfiumError as error:
-            if error.err_code in (pdfium.raw.FPDF_ERR_PASSWORD, pdfium.raw.FPDF_ERR_SECURITY):
+            if error.err_code in (raw.FPDF_ERR_PASSWORD, raw.FPDF_ERR_SECURITY):
                 raise InvalidInput("the PDF is encrypted: save a copy without a password") from None
             raise
         with closing(document):

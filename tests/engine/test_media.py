@@ -181,6 +181,15 @@ def test_frames_as_a_list(prepare):
         assert list(map(drawn.number_of, job.prompt.items[0].data)) == [0, 1, 2, 3, 4, 4]
 
 
+def test_a_list_of_frames_is_thinned_only_if_it_must_be(prepare):
+    frames = [drawn.numbered(i) for i in range(100)]
+    assert len(prepare(video(frames)).media[0].frame_times) == 100
+    job = prepare(video(frames), context=200)
+    times = job.media[0].frame_times
+    assert 2 < len(times) < 100 and times[-1] > 40
+    assert [drawn.number_of(frame) / 2 for frame in job.prompt.items[0].data] == list(times)
+
+
 def test_time_positions_follow_the_frames_taken(prepare):
     times = [0, 0.5, 1, 1.5, 7, 7.5, 8, 8.5]
     prompt = prepare(video(drawn.movie(times), fps=2, end=9)).prompt

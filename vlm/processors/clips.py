@@ -77,7 +77,7 @@ def choose_frames(
         most = min(cap or rules.max_frames, affordable)
         least = min(rules.min_frames, most)
     window = video.window(options.get("start"), options.get("end"))
-    return video.sample(window, fps or rules.fps, least, most)
+    return video.sample(window, fps or video.rate or rules.fps, least, most)
 
 
 def fit_frames(

@@ -37,9 +37,9 @@ def open_part(part: MediaPart, defaults: MediaOptions, policy: MediaPolicy) -> O
     options = defaults | part.options
     if isinstance(part.source, list):
         _check_options(part, "video")
-        fps = options.get("fps") or _FRAME_LIST_FPS  # their spacing, and so every one is taken
+        fps = options.get("fps") or _FRAME_LIST_FPS  # their spacing
         video = from_frames(_open_frames(part.source, policy), fps)
-        return Opened(options | MediaOptions(fps=fps), video=video, items=len(part.source))
+        return Opened(options, video=video, items=len(part.source))
 
     content = locate(part.source, policy)
     kind = formats.sniff(content.head) if isinstance(content, Blob) else "pixels"

@@ -30,6 +30,7 @@ class Video:
     times: np.ndarray  # float64, rising: when each frame appears, in seconds from the file's start
     end: float  # when the last frame ends
     extract: Callable[[Sequence[int], Keep], None]
+    rate: float | None = None  # of a list of frames; by default all are taken that fit
 
     def decode(
         self,
@@ -107,7 +108,8 @@ def from_frames(frames: Sequence[pictures.Picture], fps: float) -> Video:
             keep(place, frames[index].decode())
 
     digest = hashlib.sha256(b"frames " + b"".join(frame.digest for frame in frames)).digest()
-    return Video(frames[0].size, digest, np.arange(len(frames)) / fps, len(frames) / fps, extract)
+    times = np.arange(len(frames)) / fps
+    return Video(frames[0].size, digest, times, len(frames) / fps, extract, fps)
 
 
 def _open_animation(content: bytes, kind: str, policy: MediaPolicy) -> Video:

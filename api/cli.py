@@ -1,5 +1,6 @@
 """The `vlm` command. Results go to stdout, and all else to stderr."""
 
+import io
 import logging
 import os
 import sys
@@ -27,6 +28,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     flags = parser.parse_intermixed_args(given[1:])
     logging.basicConfig(format="vlm: %(message)s")
     logging.getLogger("vlm").setLevel(logging.INFO)
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding.lower() != "utf-8":
+        sys.stdout.reconfigure(errors="backslashreplace")  # a reply may hold any character
     try:
         return int(command.run(flags))
     except VLMError as error:

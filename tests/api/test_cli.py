@@ -1,5 +1,6 @@
 import io
 import socket
+from unittest.mock import Mock
 
 import pytest
 
@@ -57,6 +58,13 @@ def test_piped_input_without_a_question(chat, picture, capsys, monkeypatch, pipe
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(piped), "utf-8"))
     assert chat(picture) == 1
     assert message in capsys.readouterr().err
+
+
+def test_a_reply_that_the_terminal_cannot_encode(chat, qwen, monkeypatch):
+    monkeypatch.setattr("sys.stdout", terminal := io.TextIOWrapper(io.BytesIO(), "ascii"))
+    monkeypatch.setattr(qwen, "stream", lambda *_, **__: [Mock(text="é", reasoning="", reply=None)])
+    assert chat("-p", "Hi") == 0
+    assert terminal.buffer.getvalue() == rb"\xe9"
 
 
 def test_an_unreadable_picture_is_named(chat, picture, capsys):

@@ -140,3 +140,9 @@ def test_loading_does_not_import_torchs_compiler(tiny_qwen):
         "audit(Checkpoint(pathlib.Path(sys.argv[1])), None); print('torch._dynamo' in sys.modules)"
     )
     assert subprocess.check_output([sys.executable, "-c", script, tiny_qwen]) == b"False\n"
+
+
+def test_a_hub_model_without_safetensors(tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda *_, **__: tmp_path)
+    with pytest.raises(LoadError, match=r"has no model\.safetensors on the hub; .*GGUF"):
+        hub.fetch_weights("someone/pickled", Checkpoint(tmp_path))

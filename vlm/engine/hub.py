@@ -39,6 +39,11 @@ def fetch_weights(model: str, checkpoint: Checkpoint) -> None:
     if missing and not Path(model).expanduser().is_dir():
         commit = checkpoint.folder.name  # how the hub's cache names a snapshot
         _download(model, commit, missing, progress=True)
+        if absent := [name for name in missing if not (checkpoint.folder / name).exists()]:
+            raise LoadError(
+                f"the model {model!r} has no {absent[0]} on the hub; "
+                "weights in other formats (.bin, GGUF, ONNX) are never loaded"
+            )
 
 
 def _download(model: str, revision: str | None, files: list[str], progress: bool) -> Path:

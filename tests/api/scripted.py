@@ -23,7 +23,7 @@ from vlm_api.queue import Queue
 class Scripted:
     """Stands in for the link. A script that breaks the request's grammar is a 400."""
 
-    failure = None
+    failure, silence = None, 0.0
 
     def __init__(self, frontend):
         self.script, self.prompt = "", None  # the next reply, and the last request as text

@@ -13,6 +13,7 @@ import openai
 import psutil
 import pytest
 
+from tests.api.scripted import scripted_server
 from tests.support.pictures import scene, user
 from tests.support.server import VLM_COMMAND, Server, eventually, picture
 
@@ -168,6 +169,14 @@ def test_a_dead_worker_fails_open_requests_and_is_replaced(guarded):
     eventually(lambda: guarded.http.get("/health").status_code == 200)
     assert guarded.client().chat.completions.create(**SHORT).usage.completion_tokens == 2
     assert guarded.metrics()["vlm_worker_restarts_total"] == 1
+
+
+def test_a_worker_that_hangs_is_unhealthy(tiny_qwen):
+    with scripted_server(tiny_qwen) as worker:
+        url = str(worker.client.base_url).replace("/v1/", "/health")
+        assert httpx.get(url).status_code == 200
+        worker.silence = 301
+        assert "finished no step" in httpx.get(url).json()["reason"]
 
 
 def test_sigterm_drains_and_leaves_no_process(tiny_qwen):

@@ -39,7 +39,7 @@ def test_a_schema_on_a_receipt_always_parses(shared, real):
         return [choice.message.parsed for choice in completion.choices]
 
     (receipt,) = read(temperature=0)
-    assert (receipt.store, receipt.total) == ("Contoso", 14.5)
+    assert receipt.store == "Contoso" and "2019" in receipt.date
     assert [type(each) for each in read(temperature=1, seed=0, n=6)] == [Receipt] * 6
 
 

@@ -111,7 +111,12 @@ class Engine:
     async def prepare(self, messages: object, options: object) -> Job:
         """Raises InvalidInput. The job can be generated from any number of times."""
         loaded = self.loaded
-        return await loaded.intake.prepare(messages, options, loaded.link.holds)
+        try:
+            return await loaded.intake.prepare(messages, options, loaded.link.holds)
+        except RuntimeError:
+            if loaded.link.failure:  # so the intake's threads have been shut down meanwhile
+                raise EngineError(loaded.link.failure) from None
+            raise
 
     def generate(self, job: Job) -> AsyncGenerator[Delta, None]:
         """Closing or cancelling it aborts the request."""

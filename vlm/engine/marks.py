@@ -9,6 +9,7 @@ from vlm.engine.tools import CALL, END_CALL, Toolbox, read_call
 
 THINKING = {"<think>": "</think>", "◁think▷": "◁/think▷"}
 ANSWER, END_ANSWER = "<answer>", "</answer>"
+_END_CALL = re.compile(END_CALL)
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ class Splitter:
         self._enders = (CALL,) * bool(marks.tools) + (END_ANSWER,) * marks.answer
         self._held = self._gap = ""  # the gap is the space before an open call
         self._after_mark = False
+        self._tried = 0  # no end mark before here closes the open call
         if marks.closer:
             self._enter("thinking")
         self.calls: list[ToolCall] = []
@@ -63,6 +65,7 @@ class Splitter:
                 answer += text.rstrip() if mark else text
                 if mark == CALL:
                     self._state, self._gap = "call", text[len(text.rstrip()) :]
+                    self._tried = 0
             elif last or ">" in piece:
                 answer += self._call(last)
             if (self._state, len(self._held)) == before:
@@ -97,7 +100,8 @@ class Splitter:
     def _call(self, last: bool) -> str:
         """The end mark may also stand inside an argument, or be left out at the reply's end."""
         assert self._marks.tools
-        ends = [match.span() for match in re.finditer(END_CALL, self._held)]
+        ends = [match.span() for match in _END_CALL.finditer(self._held, self._tried)]
+        self._tried = max(0, len(self._held) - len(END_CALL) + 1)
         if last and self._held.lstrip().startswith("{"):
             ends.append((len(self._held), len(self._held)))
         for end, after in ends:

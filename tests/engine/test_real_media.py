@@ -15,8 +15,9 @@ from vlm.processors.media.sound import open_sound
 pytestmark = pytest.mark.weights
 
 
-def test_every_orientation_gets_the_same_answer(smol, shared):
-    for tag in range(1, 9):
+def test_turned_and_mirrored_photos_are_read_upright(smol, shared):
+    """Each costs seconds, and test_real_files.py shows that all eight give the same pixels."""
+    for tag in (5, 6):
         photo = shared / f"media/exif/Landscape_{tag}.jpg"
         reply = smol.ask("What word is written at the top edge?", photo, max_tokens=6)
         assert reply.media[0].size == (1800, 1200)

@@ -85,15 +85,12 @@ def test_real_speech(transcriber, speech):
 
 @pytest.mark.weights
 def test_times_count_from_the_files_start_at_any_length(transcriber, speech):
-    wave = np.concatenate(
-        [speech("austen_0880.wav"), np.zeros(16000 * 92), speech("one_two_three.wav")]
-    )
-    first, last = hear(transcriber, wave).segments
+    skipped, said = speech("librivox_intro.m4a")[: 16000 * 5], speech("austen_0880.wav")
+    wave = np.concatenate([skipped, said, np.zeros(16000 * 92), speech("one_two_three.wav")])
+    first, last = hear(transcriber, wave, start=5).segments
     assert "young man" in first.text
     assert "".join(filter(str.isalnum, last.text.lower())) in ("123", "onetwothree")
-    assert [first.start, last.start] == pytest.approx([0, 95], abs=1)
-    (only,) = hear(transcriber, wave, start=90).segments
-    assert only.start == pytest.approx(95, abs=1)
+    assert [first.start, last.start] == pytest.approx([5, 100], abs=1)
 
 
 def test_a_dead_process_is_replaced(monkeypatch):

@@ -176,6 +176,8 @@ class Engine:
         if config.random_weights:
             muted = unprintable(tokenizer, checkpoint.text_config.get("vocab_size", tokenizer.size))
         else:
+            if not all((checkpoint.folder / name).exists() for name in checkpoint.shards):
+                device = device or link.expect(Device)  # a wrong one should not cost a download
             hub.fetch_weights(model, checkpoint)
         device = device or link.expect(Device)
         link.tell(Load(str(checkpoint.folder), muted))

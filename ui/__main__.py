@@ -1,4 +1,4 @@
-"""The child that `mount.WebChat` starts, with the API's URL, a folder and a listening socket."""
+"""The process that `child.Child` starts, with the API's URL, a folder and a listening socket."""
 
 import os
 import shutil

@@ -52,7 +52,8 @@ function remove(ids) {
   show();
 }
 
-actions["clear-captions"] = () => confirm("Clear all files and captions?") && remove([...rows.keys()]);
+actions["clear-captions"] = () =>
+  confirm("Clear all files and captions?") && remove([...rows.keys()]);
 actions["remove-caption"] = (button) => remove([button.closest("figure").dataset.id]);
 
 vlm.captions = {
@@ -76,7 +77,8 @@ export function mount(element, props, trigger, watch) {
     for (const row of props.value.rows) {
       const old = rows.get(row.id);
       // A caption from an earlier run stays until its replacement is there.
-      if (old && !old.edited) rows.set(row.id, row.recipe ? { ...row } : { ...row, text: old.text });
+      if (old && !old.edited)
+        rows.set(row.id, row.recipe ? { ...row } : { ...row, text: old.text });
     }
     flag("captioning", props.value.busy);
     show();

@@ -22,7 +22,9 @@ function patch(old, fresh) {
     return old.replaceWith(fresh);
   if (old.tagName === "ARTICLE") old.className = fresh.className;
   const children = [...fresh.childNodes];
-  children.forEach((child, i) => (old.childNodes[i] ? patch(old.childNodes[i], child) : old.append(child)));
+  children.forEach((child, i) =>
+    old.childNodes[i] ? patch(old.childNodes[i], child) : old.append(child),
+  );
   while (old.childNodes.length > children.length) old.lastChild.remove();
 }
 
@@ -41,13 +43,15 @@ function draw(html) {
 function list() {
   const keys = Object.keys(localStorage).filter((key) => key.startsWith(PREFIX));
   const chats = keys.map(load).filter((each) => each?.exchanges?.length);
-  const rows = chats.sort((a, b) => b.time - a.time).map(({ id, exchanges: [first] }) => {
-    const row = $("#chats template").content.firstElementChild.cloneNode(true);
-    row.dataset.id = id;
-    row.firstChild.textContent = first.text.trim().slice(0, 80) || first.files[0]?.name;
-    row.firstChild.ariaCurrent = id === chat.id;
-    return row;
-  });
+  const rows = chats
+    .sort((a, b) => b.time - a.time)
+    .map(({ id, exchanges: [first] }) => {
+      const row = $("#chats template").content.firstElementChild.cloneNode(true);
+      row.dataset.id = id;
+      row.firstChild.textContent = first.text.trim().slice(0, 80) || first.files[0]?.name;
+      row.firstChild.ariaCurrent = id === chat.id;
+      return row;
+    });
   $("#chats nav").replaceChildren(...rows);
 }
 
@@ -64,7 +68,7 @@ async function open(id) {
     const response = await fetch("chat/draw", { method: "POST", body: JSON.stringify(chat) });
     if (!response.ok) return notify(await response.text());
     const html = await response.json();
-    if (chat === opened) draw(html), follow();
+    if (chat === opened) (draw(html), follow());
   } catch {
     notify("The server cannot be reached.");
   }
@@ -147,18 +151,20 @@ Object.assign(actions, {
 
 vlm.chat = {
   action() {
-    const action = { do: "send", ...pending, chat, url: new URL(".", document.baseURI).href.slice(0, -1) };
+    const action = {
+      do: "send",
+      ...pending,
+      chat,
+      url: new URL(".", document.baseURI).href.slice(0, -1),
+    };
     pending = null;
     return action;
   },
-  // The connection broke, so no last update will come.
+  // The event failed, so no last update will come. After a lost connection Gradio reloads.
   failed() {
     writing = null;
     flag("busy", false);
-    const answer = $(".writing", pieces);
-    answer?.classList.remove("writing");
-    answer?.append($("#thread template").content.cloneNode(true));
-    drawn.fill(null);
+    open(chat.id);
   },
 };
 
@@ -173,16 +179,27 @@ export function mount(element, props, fire, watch) {
     following = atEnd || (following && scroller.scrollTop >= top);
     top = scroller.scrollTop;
   });
-  pieces.addEventListener("click", (event) => event.target.closest("summary") && (following = false));
+  pieces.addEventListener("click", ({ target }) => {
+    const fold = target.closest("summary")?.parentNode;
+    if (!fold) return;
+    following = false;
+    requestAnimationFrame(() => fold.scrollIntoView({ block: "nearest", behavior: "smooth" }));
+  });
   new ResizeObserver(() => following && drawn.length && follow()).observe(pieces);
 
-  document.addEventListener("keydown", (event) => {
-    if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
-    if (event.target.matches(".editor textarea")) actions.resend(event.target);
-    else if (!(writing && event.target.matches("#composer textarea"))) return;
-    event.preventDefault();
-  }, true);
+  document.addEventListener(
+    "keydown",
+    (event) => {
+      if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
+      if (event.target.matches(".editor textarea")) actions.resend(event.target);
+      else if (!(writing && event.target.matches("#composer textarea"))) return;
+      event.preventDefault();
+    },
+    true,
+  );
   // The same chat may be open in another tab.
-  addEventListener("storage", ({ key }) => (key === PREFIX + chat.id && !writing ? open(chat.id) : list()));
+  addEventListener("storage", ({ key }) =>
+    key === PREFIX + chat.id && !writing ? open(chat.id) : list(),
+  );
   open(sessionStorage["vlm.open"]);
 }

@@ -6,7 +6,9 @@ const hasFiles = (event) => event.dataTransfer.types.includes("Files");
 
 // Hands files to the open tab's Gradio component, as if they had been picked there.
 function attach(files) {
-  const input = $(`${$("#composer").offsetParent ? "#composer" : "#caption-files"} input[type=file]`);
+  const input = $(
+    `${$("#composer").offsetParent ? "#composer" : "#caption-files"} input[type=file]`,
+  );
   const transfer = new DataTransfer();
   for (const file of files) {
     // Some systems give HEIC and TIFF no type, and the composer previews only what is a picture.
@@ -38,7 +40,9 @@ Object.assign(actions, {
       $("#camera").onclose = () => stream.getTracks().forEach((track) => track.stop());
       $("#camera").showModal();
     } catch {
-      const cause = isSecureContext ? "is missing, busy or not allowed" : "needs HTTPS or localhost";
+      const cause = isSecureContext
+        ? "is missing, busy or not allowed"
+        : "needs HTTPS or localhost";
       notify(`The camera ${cause}.`);
     }
   },
@@ -75,7 +79,10 @@ export function mount() {
     flag("dropping", false);
     if (hasFiles(event)) take(event, event.dataTransfer.files);
   });
-  on("change", (event) => event.isTrusted && event.target.files && take(event, [...event.target.files]));
+  on(
+    "change",
+    (event) => event.isTrusted && event.target.files && take(event, [...event.target.files]),
+  );
   on("paste", (event) => {
     // Cells or paragraphs copied from an office program come with a picture of themselves.
     const { files, types } = event.clipboardData;

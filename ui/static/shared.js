@@ -35,7 +35,11 @@ export function save(key, value) {
 // Removes files from the server now, and not only when they go stale.
 export function forget(files) {
   const headers = { "content-type": "application/json" };
-  fetch("chat/forget", { method: "POST", headers, body: JSON.stringify(files.map(({ id }) => id)) });
+  fetch("chat/forget", {
+    method: "POST",
+    headers,
+    body: JSON.stringify(files.map(({ id }) => id)),
+  });
 }
 
 export async function copy(text, button) {

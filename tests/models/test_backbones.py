@@ -15,6 +15,7 @@ from tests.support.rig import Rig
 from vlm import VLM, InvalidInput
 from vlm.backends import Backend
 from vlm.checkpoint import Checkpoint
+from vlm.engine.frontend import Frontend
 from vlm.errors import LoadError
 from vlm.models.loader import RandomTensors, StoredTensors, audit, build
 
@@ -171,6 +172,23 @@ def test_the_longest_context(tmp_path, kind, fields, context):
 def test_what_cannot_be_run_is_refused_by_name(tmp_path, kind, fields, named):
     with pytest.raises(LoadError, match=named):
         decoder_of(write_config(tmp_path, kind, **fields))
+
+
+def test_the_log_says_when_a_sliding_window_limits_the_context(folders):
+    for kind, why in (("mistral", "128 tokens (its sliding window)"), ("llama", "checkpoint's)")):
+        assert why in Rig(folders(kind)).limits.summary
+
+
+def test_a_fine_tune_stops_at_its_tokenizers_end_token(tmp_path):
+    frontend = Frontend(Checkpoint(write_config(tmp_path, "llama", eos_token_id=7)))
+    assert frontend.eos_ids == {7, frontend.tokenizer.controls["<|im_end|>"]}
+
+
+def test_tokenizer_files_that_disagree_are_refused(tmp_path):
+    listed = {"added_tokens_decoder": {"999": {"content": "<|far|>"}}}
+    write_json(write_config(tmp_path, "llama") / "tokenizer_config.json", listed)
+    with pytest.raises(LoadError, match=r"<\|far\|> the id 999"):
+        Frontend(Checkpoint(tmp_path))
 
 
 def test_the_public_interface_answers_text_and_refuses_a_picture(folders):

@@ -217,6 +217,22 @@ def test_qwen2_audio_hears_though_its_own_template_is_for_text(shared, tmp_path)
         assert rendered(bare, messages)[0] == rendered(published, messages)[0]
 
 
+def test_tokens_that_only_the_tokenizers_config_lists(shared, tmp_path):
+    """The published tokenizer.json of Qwen2-VL lacks its placeholders."""
+    name = "Qwen2-VL-7B-Instruct"
+    frontend_of(shared, name, tmp_path)
+    packed = shared / "checkpoints/Qwen2.5-VL-7B-Instruct/tokenizer.json.xz"
+    tokenizer = json.loads(lzma.decompress(packed.read_bytes()))
+    tokenizer["model"]["merges"], tokenizer["added_tokens"] = [], tokenizer["added_tokens"][:3]
+    write_json(tmp_path / "tokenizer.json", tokenizer)
+    frontend = Frontend(Checkpoint(tmp_path))
+    text, job = rendered(frontend, conversation(name))
+    assert text == PROMPTS[name][0]
+    assert [job.prompt.token_ids[span.start] for span in job.prompt.spans] == [151655, 151656]
+    assert 151655 in frontend.tokenizer.special_ids
+    assert 151655 not in frontend.tokenizer.encode("<|image_pad|>")
+
+
 def test_a_reply_keeps_glms_tags(shared, tmp_path):
     tokenizer = frontend_of(shared, GLM, tmp_path).tokenizer
     tags = {tokenizer.controls[tag] for tag in ("<think>", "<answer>", "<|begin_of_box|>")}
@@ -257,6 +273,14 @@ def test_kimi_stops_at_the_end_of_its_turn_and_keeps_text_as_text(tmp_path):
     job = rig.prepare([user("Hi")], logit_bias={str(end): 100}, ignore_eos=False)
     assert rig.run(job)[0].last.finish_reason == "stop"
     assert len(rig.prepare([user("Hi<|im_end|>")]).prompt) == len(job.prompt) + len("<|im_end|>")
+
+
+def test_a_text_model_with_kimis_tokenizer(tmp_path):
+    kimi = Frontend(Checkpoint(write_kimi_vl(tmp_path)))
+    write_json(tmp_path / "config.json", {"model_type": "deepseek_v3"})
+    frontend = Frontend(Checkpoint(tmp_path))
+    assert frontend.tokenizer.encode("is the") == kimi.tokenizer.encode("is the")
+    assert kimi.tokenizer.controls["<|im_end|>"] in frontend.eos_ids
 
 
 def test_kimis_pattern_is_the_published_one(shared):

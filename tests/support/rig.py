@@ -36,8 +36,8 @@ class Rig:
         self.scheduler = Scheduler(sizes.budgets)
         self.loop = Loop(self.scheduler, self.runner, self._report)
         self.frontend = Frontend(checkpoint)
-        limits = describe(self.backend, config, self.model, sizes)
-        self.intake = self.frontend.intake(limits, MediaPolicy(), gpu=True)
+        self.limits = describe(self.backend, config, self.model, sizes)
+        self.intake = self.frontend.intake(self.limits, MediaPolicy(), gpu=True)
         self.progress, self.logits, self.plans = defaultdict(list), defaultdict(list), []
         self._ids = itertools.count()
 

@@ -27,7 +27,9 @@ class Frontend:
         self.tokenizer = self.family.tokenizer(checkpoint)
         self.template = Template(checkpoint, self.tokenizer, self.family.template(checkpoint))
         controls = self.tokenizer.controls
-        ends = {controls[name] for name in self.family.end_tokens if name in controls}
+        # A fine-tune with a template of its own may name its end only in the tokenizer's config.
+        names = (*self.family.end_tokens, self.template.named_tokens.get("eos_token", ""))
+        ends = {controls[name] for name in names if name in controls}
         self.eos_ids = checkpoint.eos_ids | ends
         thinks = next((mark for mark in THINKING if mark in self.template.source), None)
         self.dialect = Dialect(

@@ -28,6 +28,14 @@ class Family:
     template: Callable[[Checkpoint], str] = lambda checkpoint: checkpoint.chat_template
 
 
+def _either(checkpoint: Checkpoint) -> Tokenizer:
+    """Moonshot's text models have DeepSeek's architecture and Kimi's tokenizer."""
+    has_json, has_ranks = (
+        (checkpoint.folder / name).exists() for name in ("tokenizer.json", "tiktoken.model")
+    )
+    return (TiktokenTokenizer if has_ranks and not has_json else JsonTokenizer)(checkpoint)
+
+
 _CHATML, _GLM, _SMOL = ("<|im_end|>",), ("<|user|>", "<|observation|>"), ("<end_of_utterance>",)
 _QWEN3_VL = Family("Qwen3-VL", "qwen3_vl", Qwen3Processor, _CHATML, coordinates="thousandths")
 _GLM4V = Family(
@@ -57,7 +65,9 @@ FAMILIES = {
     "qwen3_moe": Family("Qwen3-MoE", "backbones", Processor, _CHATML, thinks="<think>"),
     "glm4_moe": Family("GLM-4-MoE", "backbones", Processor, _GLM, thinks="<think>"),
     "deepseek_v2": Family("DeepSeek-V2", "backbones", Processor, ()),
-    "deepseek_v3": Family("DeepSeek-V3", "backbones", Processor, (), thinks="<think>"),
+    "deepseek_v3": Family(
+        "DeepSeek-V3", "backbones", Processor, _CHATML, _either, thinks="<think>"
+    ),
 }
 
 

@@ -53,6 +53,7 @@ class JsonTokenizer(Tokenizer):
             raise LoadError(f"cannot read {path}: {error}") from None
         inner.no_truncation()
         inner.no_padding()
+        _add_configured_tokens(inner, checkpoint)
         added = inner.get_added_tokens_decoder()
         self.special_ids = frozenset(i for i, token in added.items() if token.special)
         self.controls: Mapping[str, int] = {
@@ -96,6 +97,26 @@ class JsonTokenizer(Tokenizer):
         if byte := re.fullmatch("<0x([0-9A-F]{2})>", piece):
             return bytes.fromhex(byte[1])
         return piece.replace("▁", " ").encode()
+
+
+def _add_configured_tokens(inner: tokenizers.Tokenizer, checkpoint: Checkpoint) -> None:
+    """Some are only in the tokenizer's config, as Qwen2-VL's <|image_pad|> is."""
+    known = {token.content for token in inner.get_added_tokens_decoder().values()}
+    listed = checkpoint.tokenizer_config.get("added_tokens_decoder") or {}
+    lacking = sorted((int(i), x) for i, x in listed.items() if x["content"] not in known)
+    flags = ("lstrip", "rstrip", "special")
+    inner.add_tokens(
+        [
+            tokenizers.AddedToken(x["content"], **{flag: bool(x.get(flag)) for flag in flags})
+            for _, x in lacking
+        ]
+    )
+    for i, token in lacking:
+        if inner.token_to_id(token["content"]) != i:
+            raise LoadError(
+                f"the tokenizer_config.json in {checkpoint.folder} gives {token['content']} the id "
+                f"{i}, which does not fit its tokenizer.json"
+            )
 
 
 def _take_over_prefix(inner: tokenizers.Tokenizer, checkpoint: Checkpoint) -> str:

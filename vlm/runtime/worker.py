@@ -56,7 +56,8 @@ def load_model(
 
 def describe(backend: Backend, config: EngineConfig, model: Model, sizes: Sizes) -> Ready:
     decoder, budgets, length = model.decoder.config, sizes.budgets, sizes.max_model_len
-    why = "the checkpoint's" if length == decoder.max_positions else "all that fits"
+    limit = "its sliding window" if length < decoder.rope.reach else "the checkpoint's"
+    why = limit if length == decoder.max_positions else "all that fits"
     summary = (
         f"{str(backend.dtype).removeprefix('torch.')}{' with FP8 weights' * backend.fp8_weights} "
         f"on the {backend.name}; "

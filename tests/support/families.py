@@ -57,6 +57,9 @@ class Drawn:
         self.layout, self.tensors = dict(layout), {}
         self._random = torch.Generator().manual_seed(0)
 
+    def read_packed(self, *_):
+        return None
+
     def has(self, prefix):
         return prefix.endswith(tuple(self.layout))
 

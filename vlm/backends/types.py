@@ -1,5 +1,6 @@
 """The arguments that attention, rotary and experts take on every backend."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
@@ -74,6 +75,51 @@ class Scaled:
 Rows = Tensor | Scaled
 
 
+def run_length(inputs: int, group: int) -> int:
+    return math.gcd(inputs, group, 128)
+
+
+@dataclass(frozen=True)
+class Quantized:
+    """A checkpoint's packed weights: FP8 codes, or 4-bit codes less a zero, times a scale.
+
+    A row is cut into *runs*, each within one group. The words of a run hold its first inputs in
+    their lowest *plane* of bits, the next in the plane above, and so on, so that one shift of
+    adjacent words gives adjacent inputs.
+    """
+
+    words: Tensor  # int32 [..., outputs, inputs * bits / 32]
+    scales: Tensor  # float32 [..., outputs, groups]
+    zeros: Tensor | None  # uint8 [..., outputs, groups], for 4-bit codes
+    group: int  # the inputs that share a scale; a row's last group may be short
+
+    @property
+    def bits(self) -> int:
+        return 8 if self.zeros is None else 4
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (*self.words.shape[:-1], self.words.shape[-1] * 32 // self.bits)
+
+    @property
+    def run(self) -> int:
+        return run_length(self.shape[-1], self.group)
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [x for x in (self.words, self.scales, self.zeros) if x is not None]
+
+    def __len__(self) -> int:
+        return len(self.words)
+
+    def __getitem__(self, index: int | slice) -> "Quantized":
+        zeros = None if self.zeros is None else self.zeros[index]
+        return Quantized(self.words[index], self.scales[index], zeros, self.group)
+
+
+Matrix = Tensor | Quantized
+
+
 @dataclass(frozen=True)
 class Routing:
     """How a row's scores choose its experts."""
@@ -101,8 +147,8 @@ class Routes:
 
 @dataclass(frozen=True)
 class Experts:
-    gate_up: Tensor  # [experts, 2 * inner, width]
-    down: Tensor  # [experts, width, inner]
+    gate_up: Matrix  # [experts, 2 * inner, width]
+    down: Matrix  # [experts, width, inner]
     scales: tuple[Tensor, Tensor] | None = None  # of the two, if they are FP8; their inputs are not
 
 

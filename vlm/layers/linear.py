@@ -8,20 +8,21 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from vlm.backends import Backend
-from vlm.backends.types import Rows, Scaled
+from vlm.backends.reference.quantized import join, restore
+from vlm.backends.types import Matrix, Quantized, Rows, Scaled
 from vlm.layers.weights import Weights
 
 
 @dataclass(frozen=True)
 class Linear:
     backend: Backend
-    weight: Tensor  # [outputs, inputs]
+    weight: Matrix  # [outputs, inputs]
     bias: Tensor | None = None
     scales: Tensor | None = None  # [outputs, 1], if the weight is FP8
 
     @staticmethod
     def load(weights: Weights, inputs: int, outputs: int, bias: bool) -> "Linear":
-        matrix = weights.take("weight", outputs, inputs)
+        matrix = weights.matrix("weight", outputs, inputs)
         return Linear(weights.backend, matrix, weights.take("bias", outputs) if bias else None)
 
     @staticmethod
@@ -32,10 +33,11 @@ class Linear:
 
     @staticmethod
     def stack(parts: list["Linear"]) -> "Linear":
-        backend, matrix = parts[0].backend, torch.cat([part.weight for part in parts])
-        if all(part.bias is None for part in parts):
+        backend, given = parts[0].backend, [x.bias for x in parts if x.bias is not None]
+        matrix = join([part.weight for part in parts], backend.dtype)
+        if not given:
             return Linear(backend, matrix)
-        biases = [matrix.new_zeros(len(x.weight)) if x.bias is None else x.bias for x in parts]
+        biases = [given[0].new_zeros(len(x.weight)) if x.bias is None else x.bias for x in parts]
         return Linear(backend, matrix, torch.cat(biases))
 
     @staticmethod
@@ -46,23 +48,29 @@ class Linear:
 
     def halves(self) -> list["Linear"]:
         biases = (None, None) if self.bias is None else self.bias.chunk(2)
-        return [Linear(self.backend, *x) for x in zip(self.weight.chunk(2), biases, strict=True)]
+        half = len(self.weight) // 2
+        weights = self.weight[:half], self.weight[half:]
+        return [Linear(self.backend, *x) for x in zip(weights, biases, strict=True)]
 
     def padded(self, inputs: int = 0, outputs: int = 0) -> "Linear":
         """With this many more inputs that are ignored, and outputs that are zero."""
         if not inputs and not outputs:
             return self
         bias = None if self.bias is None else F.pad(self.bias, (0, outputs))
-        return Linear(self.backend, F.pad(self.weight, (0, inputs, 0, outputs)), bias)
+        weight = restore(self.weight, self.backend.dtype)
+        return Linear(self.backend, F.pad(weight, (0, inputs, 0, outputs)), bias)
 
     def quantized(self) -> "Linear":
         """In FP8 if the backend asks for that, unless tensor cores cannot take its sizes."""
         if not self.backend.fp8_weights or any(size % 16 for size in self.weight.shape):
             return self
-        weight = self.backend.quantize(self.weight)
+        weight = self.backend.quantize(restore(self.weight, self.backend.dtype))
         return Linear(self.backend, weight.values, self.bias, weight.scales)
 
     def __call__(self, x: Rows) -> Tensor:
+        if isinstance(self.weight, Quantized):
+            assert isinstance(x, Tensor)
+            return self.backend.linear_quantized(x, self.weight, self.bias, gated=False)
         if self.scales is not None:
             return self.backend.linear_fp8(x, Scaled(self.weight, self.scales), self.bias)
         assert isinstance(x, Tensor)
@@ -70,6 +78,9 @@ class Linear:
 
     def gated(self, x: Rows) -> Rows:
         """SiLU of the first half of the outputs, times the second half."""
+        if isinstance(self.weight, Quantized):
+            assert isinstance(x, Tensor)
+            return self.backend.linear_quantized(x, self.weight, self.bias, gated=True)
         if self.scales is not None:
             return self.backend.gated_linear_fp8(x, Scaled(self.weight, self.scales), self.bias)
         assert isinstance(x, Tensor)

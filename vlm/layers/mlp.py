@@ -21,14 +21,16 @@ class GatedMLP:
 
     @staticmethod
     def load(weights: Weights, width: int, inner: int, bias: bool) -> "GatedMLP":
-        spare = -inner % _ALIGNMENT
         if weights.has("gate_up_proj"):
             halves = Linear.load(weights / "gate_up_proj", width, 2 * inner, bias).halves()
         else:
             halves = [
                 Linear.load(weights / x, width, inner, bias) for x in ("gate_proj", "up_proj")
             ]
-        down = Linear.load(weights / "down_proj", inner, width, bias).padded(inputs=spare)
+        down = Linear.load(weights / "down_proj", inner, width, bias)
+        plain = all(isinstance(x.weight, Tensor) for x in (*halves, down))
+        spare = -inner % _ALIGNMENT if plain else 0
+        down = down.padded(inputs=spare)
         return GatedMLP(Linear.stack([half.padded(outputs=spare) for half in halves]), down)
 
     def quantized(self) -> "GatedMLP":

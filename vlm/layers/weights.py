@@ -1,12 +1,13 @@
 """How layers get their tensors: each takes what it needs, by its name in the checkpoint."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from vlm.backends import Backend
+from vlm.backends.types import Matrix, Quantized
 
 
 class TensorSource(Protocol):
@@ -22,6 +23,11 @@ class TensorSource(Protocol):
     def read(self, name: str, shape: tuple[int, ...], backend: Backend) -> Tensor:
         """On the backend's device and in its dtype. Raises LoadError for another shape."""
 
+    def read_packed(
+        self, name: str, shape: tuple[int, ...], backend: Backend, transposed: bool
+    ) -> Quantized | None:
+        """None unless the matrix is quantized. `read` gives such a matrix restored."""
+
 
 @dataclass(frozen=True)
 class Weights:
@@ -30,9 +36,10 @@ class Weights:
     source: TensorSource
     backend: Backend
     prefix: str = ""
+    packed: bool = False  # whether `matrix` leaves quantized weights as they are
 
     def __truediv__(self, name: str | int) -> "Weights":
-        return Weights(self.source, self.backend, f"{self.prefix}{name}.")
+        return replace(self, prefix=f"{self.prefix}{name}.")
 
     def has(self, name: str) -> bool:
         return self.source.has(self.prefix + name)
@@ -52,3 +59,11 @@ class Weights:
 
     def take(self, name: str, *shape: int) -> Tensor:
         return self.source.read(self.prefix + name, shape, self.backend)
+
+    def matrix(self, name: str, *shape: int, transposed: bool = False) -> Matrix:
+        """With its inputs last. `shape` is as stored, where if `transposed` they are not."""
+        whole = self.prefix + name
+        if self.packed and (x := self.source.read_packed(whole, shape, self.backend, transposed)):
+            return x
+        plain = self.take(name, *shape)
+        return plain.mT.contiguous() if transposed else plain

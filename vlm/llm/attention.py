@@ -1,9 +1,12 @@
 """The decoder's two kinds of attention over the paged cache."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
-from vlm.backends.types import Angles, AttendPaged, Rows
+from vlm.backends.types import FP8, Angles, AttendPaged, AttentionShape, Rows
+from vlm.errors import LoadError
 from vlm.layers.linear import Linear
 from vlm.layers.norm import Norm
 from vlm.layers.weights import Weights
@@ -28,6 +31,12 @@ class Attention:
         if config.qk_norm:
             q, k = (weights.take(f"{x}_norm.weight", shape.head_dim) for x in "qk")
             self._gains = torch.stack([q] * shape.heads + [k] * shape.kv_heads)
+        self._scales = None
+        if stored := _cache_scales(weights, shape):
+            # Keys and values are divided on their way in. Queries and results make up for it.
+            (k, v), each = stored, shape.heads // shape.kv_heads
+            before = torch.cat([k.repeat_interleave(each, 0), 1 / k, 1 / v])
+            self._scales = before, v.repeat_interleave(each, 0)
 
     def __call__(
         self, x: Rows, angles: Angles, slots: Tensor, attend: AttendPaged, cache: Tensor
@@ -35,8 +44,12 @@ class Attention:
         qkv = self.qkv(x).unflatten(1, (-1, self._head_dim))
         if self._gains is not None:
             self._backend.norm_heads(qkv, self._gains, self._eps)
-        queries = self._backend.rotate_and_store(qkv, angles, cache, slots)
-        return self.out(attend(queries, cache).flatten(1))
+        if self._scales:
+            qkv *= self._scales[0]
+        attended = attend(self._backend.rotate_and_store(qkv, angles, cache, slots), cache)
+        if self._scales:
+            attended *= self._scales[1]
+        return self.out(attended.flatten(1))
 
 
 class LatentAttention:
@@ -67,6 +80,10 @@ class LatentAttention:
             weights / "o_proj", heads * latent.value_dim, width, config.out_bias
         ).quantized()
         self._backend, self._shape = weights.backend, shape
+        if _cache_scales(weights, replace(shape, kv_heads=heads)):
+            raise LoadError(
+                "--kv-cache-dtype fp8 is not supported for latent attention with stored KV scales"
+            )
 
     def __call__(
         self, x: Rows, angles: Angles, slots: Tensor, attend: AttendPaged, cache: Tensor
@@ -84,6 +101,22 @@ class LatentAttention:
         values = qkv.new_empty(len(qkv), heads, self._value_up.shape[2])
         _by_head(attend(queries, cache), self._value_up, values)
         return self.out(values.flatten(1))
+
+
+def _cache_scales(weights: Weights, shape: AttentionShape) -> list[Tensor]:
+    """Those stored for keys and for values, as [kv_heads, 1]. Only an FP8 cache needs them."""
+    if not weights.has("k_scale"):
+        return []
+    stored = weights.shape("k_scale")
+    size = stored if stored in ((), (1,)) else (shape.kv_heads, 1, 1)
+    scales = [weights.in_float32().take(f"{x}_scale", *size) for x in "kv"]
+    if weights.has("q_scale"):  # queries are never rounded to FP8
+        weights.source.skip(f"{weights.prefix}q_scale")
+    if weights.backend.cache_dtype != FP8:
+        return []
+    if not all(bool(((x > 0) & x.isfinite()).all()) for x in scales):
+        raise LoadError(f"{weights.prefix}k_scale and v_scale must be positive for an FP8 cache")
+    return [x.view(-1, 1).expand(shape.kv_heads, 1) for x in scales]
 
 
 def _by_head(x: Tensor, matrices: Tensor, out: Tensor) -> None:

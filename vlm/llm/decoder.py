@@ -1,6 +1,7 @@
 """The language model."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -63,7 +64,8 @@ class Decoder:
     def __init__(self, config: DecoderConfig, body: Weights, head: Weights) -> None:
         self.config, rope = config, config.rope
         self.embeddings = body.take("embed_tokens.weight", config.vocab_size, config.width)
-        self.layers = [Layer(config, i, body / "layers" / i) for i in range(config.layers)]
+        layers = replace(body / "layers", packed=True)
+        self.layers = [Layer(config, i, layers / i) for i in range(config.layers)]
         for i in range(config.draft_layers):
             (body / "layers" / (config.layers + i)).skip()
         self.norm = Norm.rms(body / "norm", config.width, config.norm_eps)

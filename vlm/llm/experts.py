@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from vlm.backends.types import Experts, Router
+from vlm.backends.reference.quantized import join, restore
+from vlm.backends.types import Experts, Matrix, Router
 from vlm.layers.linear import Linear
 from vlm.layers.mlp import GatedMLP
 from vlm.layers.weights import Weights
@@ -18,7 +19,8 @@ class Mixture:
         self.router = Router(routing, weights.take("gate.weight", config.count, width), bias)
         self.experts = _load(weights / "experts", config.count, width, config.width)
         if self._backend.fp8_weights:
-            first, second = map(self._backend.quantize, (self.experts.gate_up, self.experts.down))
+            both, dtype = (self.experts.gate_up, self.experts.down), self._backend.dtype
+            first, second = (self._backend.quantize(restore(x, dtype)) for x in both)
             self.experts = Experts(first.values, second.values, (first.scales, second.scales))
         self.shared, self._shared_gate = None, None
         if config.shared_width:
@@ -41,12 +43,17 @@ def _load(weights: Weights, count: int, width: int, inner: int) -> Experts:
     """Experts are stored one by one, or fused with either their inputs or their outputs last."""
     stored = weights.shape("gate_up_proj"), weights.shape("down_proj")
     if stored == ((count, width, 2 * inner), (count, inner, width)):
-        gate_up = weights.take("gate_up_proj", count, width, 2 * inner).mT.contiguous()
-        return Experts(gate_up, weights.take("down_proj", count, inner, width).mT.contiguous())
+        gate_up = weights.matrix("gate_up_proj", count, width, 2 * inner, transposed=True)
+        return Experts(gate_up, weights.matrix("down_proj", count, inner, width, transposed=True))
     if any(stored):
-        gate_up = weights.take("gate_up_proj", count, 2 * inner, width)
-        return Experts(gate_up, weights.take("down_proj", count, width, inner))
+        gate_up = weights.matrix("gate_up_proj", count, 2 * inner, width)
+        return Experts(gate_up, weights.matrix("down_proj", count, width, inner))
     names = [f"{i}.{half}_proj.weight" for i in range(count) for half in ("gate", "up")]
-    gate_up = torch.cat([weights.take(name, inner, width) for name in names])
-    down = torch.cat([weights.take(f"{i}.down_proj.weight", width, inner) for i in range(count)])
-    return Experts(gate_up.view(count, -1, width), down.view(count, width, inner))
+    dtype = weights.backend.dtype
+    gate_up = join([weights.matrix(name, inner, width) for name in names], dtype)
+    down = [weights.matrix(f"{i}.down_proj.weight", width, inner) for i in range(count)]
+    return Experts(_by_expert(gate_up, count), _by_expert(join(down, dtype), count))
+
+
+def _by_expert(rows: Matrix, count: int) -> Matrix:
+    return join([rows], torch.float32, lambda one: one[0].unflatten(0, (count, -1)))

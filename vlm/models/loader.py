@@ -11,14 +11,18 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from vlm.backends import Backend
+from vlm.backends.types import FP8
 from vlm.checkpoint import Checkpoint
 from vlm.errors import LoadError
 from vlm.layers.weights import TensorSource, Weights
 from vlm.models.model import Model
+from vlm.models.quantized import QuantizedTensors
 from vlm.models.registry import family_of
+from vlm.models.schemes import scheme_of
 
 # Buffers that some checkpoints store, though they follow from the config.
 _DERIVED = (".inv_freq", ".position_ids")
+_PLAIN = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 class _Listing:
@@ -38,6 +42,11 @@ class _Listing:
 
     def skip(self, prefix: str) -> None:
         self.skipped.append(prefix)
+
+    def read_packed(
+        self, name: str, shape: tuple[int, ...], backend: Backend, transposed: bool
+    ) -> None:
+        return None
 
 
 class StoredTensors(_Listing):
@@ -65,6 +74,9 @@ class StoredTensors(_Listing):
 
     def read(self, name: str, shape: tuple[int, ...], backend: Backend) -> Tensor:
         tensor: Tensor = self._files[name].get_tensor(name)
+        if tensor.dtype != backend.dtype and not {tensor.dtype, backend.dtype} <= {*_PLAIN}:
+            # Converted, codes would pass for weights, or weights for codes.
+            raise LoadError(f"the tensor {name} is {tensor.dtype}, which its config does not allow")
         return tensor.to(backend.device).to(backend.dtype)
 
 
@@ -76,6 +88,12 @@ class RandomTensors(_Listing):
 
     def read(self, name: str, shape: tuple[int, ...], backend: Backend) -> Tensor:
         tensor = torch.empty(shape, dtype=backend.dtype, device=backend.device)
+        if backend.dtype == torch.int32:
+            return tensor.random_(-(2**31), 2**31)
+        if backend.dtype == FP8:  # spread as widely as 4-bit codes less their zeros
+            return torch.empty_like(tensor, dtype=torch.float16).normal_(std=6.5).to(FP8)
+        if "scale" in name.rpartition(".")[2]:
+            return tensor.fill_(0.02 / 6.5)
         is_gain = len(shape) == 1 and name.endswith("weight")
         return tensor.normal_(mean=float(is_gain), std=0.02)
 
@@ -117,22 +135,34 @@ def audit(
     """Builds the model without memory, and returns its number of parameters.
 
     With `fp8` those of the decoder's layers count for a half, since they take half the room.
+    Packed weights likewise count as the 16-bit values that would fill their room.
 
     Raises LoadError unless the recipe takes exactly the `stored` names and shapes.
     """
-    source = _Audit(stored)
+    source, scheme = _Audit(stored), scheme_of(checkpoint)
+    if scheme and fp8:
+        raise LoadError(f"the checkpoint is already {scheme.title}; leave out --quantization fp8")
+    packed = QuantizedTensors(source, scheme, random=stored is None) if scheme else None
     with _JoinShapes():
-        model = build(checkpoint, source, Backend(torch.device("meta"), torch.float32))
+        model = _build(checkpoint, packed or source, Backend(torch.device("meta"), torch.float32))
     left, skipped = (x for x in source.shapes if x not in source.taken), tuple(source.skipped)
     unused = [x for x in left if not x.endswith(_DERIVED) and not x.startswith(skipped)]
     if unused:
         others = f" and {len(unused) - 1} more" if unused[1:] else ""
         raise LoadError(f"the model has no use for the checkpoint's tensor {unused[0]}{others}")
+    if packed:
+        return packed.size
     halved = model.decoder.layers_prefix if fp8 else ()
     return sum(math.prod(shape) >> x.startswith(halved) for x, shape in source.taken.items())
 
 
 def build(checkpoint: Checkpoint, source: TensorSource, backend: Backend) -> Model:
+    if scheme := scheme_of(checkpoint):
+        source = QuantizedTensors(source, scheme, isinstance(source, RandomTensors))
+    return _build(checkpoint, source, backend)
+
+
+def _build(checkpoint: Checkpoint, source: TensorSource, backend: Backend) -> Model:
     recipe = import_module(f"vlm.models.{family_of(checkpoint).recipe}")
     try:
         model: Model = recipe.build(checkpoint, Weights(source, backend))

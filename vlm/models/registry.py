@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from vlm.checkpoint import Checkpoint
 from vlm.errors import LoadError
 from vlm.inputs import Coordinates
+from vlm.models.schemes import scheme_of
 from vlm.processors.base import Processor
 from vlm.processors.kimi_vl import KimiProcessor
 from vlm.processors.qwen2_audio import QwenAudioProcessor, audio_template
@@ -76,10 +77,7 @@ def family_of(checkpoint: Checkpoint) -> Family:
     if not isinstance(kind, str) or kind not in FAMILIES:
         supported = ", ".join(f"{family.title} ({name})" for name, family in FAMILIES.items())
         raise LoadError(f"the architecture {kind!r} is not supported; these are: {supported}")
-    if scheme := checkpoint.config.get("quantization_config"):
-        raise LoadError(
-            f"checkpoints quantized with {scheme.get('quant_method')} are not supported"
-        )
+    scheme_of(checkpoint)  # refuses what cannot be loaded, before any weights are fetched
     return FAMILIES[kind]
 
 

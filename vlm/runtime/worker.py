@@ -11,6 +11,7 @@ from vlm.config import EngineConfig
 from vlm.errors import LoadError
 from vlm.models.loader import RandomTensors, StoredTensors, audit, build
 from vlm.models.model import Model
+from vlm.models.schemes import scheme_of
 from vlm.runtime.arrivals import Arrivals, Inbox
 from vlm.runtime.loop import Loop
 from vlm.runtime.profiling import listen_for_profile_requests
@@ -44,6 +45,8 @@ def load_model(
     stored = None if config.random_weights else StoredTensors(checkpoint)
     parameters = audit(checkpoint, stored.shapes if stored else None, config.quantization == "fp8")
     dtype = checkpoint.config.get("dtype") or checkpoint.config.get("torch_dtype", "bfloat16")
+    if scheme_of(checkpoint):  # AWQ says float16 for its own kernels' sake, and that can overflow
+        dtype = "bfloat16"
     backend = open_backend(
         device, config.dtype, dtype, parameters, config.quantization, config.kv_cache_dtype
     )
@@ -82,7 +85,9 @@ def _start(channel: Channel[ToWorker], inbox: Inbox) -> tuple[Loop, Arrivals]:
     backend, model = load_model(device, opening.config, checkpoint)
     config = model.decoder.config
     if load.unprintable:
-        model.decoder.head.weight[[i for i in load.unprintable if i < config.vocab_size]] = 0
+        head = model.decoder.head.weight
+        assert isinstance(head, torch.Tensor)  # only the layers' weights stay packed
+        head[[i for i in load.unprintable if i < config.vocab_size]] = 0
     sizes = choose_sizes(backend, opening.config, model)
     runner = Runner(backend, model, sizes)
     channel.send(describe(backend, opening.config, model, sizes))

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from vlm.backends.cuda.attention import SplitPaged
 from vlm.backends.cuda.graphs import Replayed
-from vlm.backends.cuda.kernels import fp8, heads, rowwise
+from vlm.backends.cuda.kernels import fp8, heads, quantized, rowwise
 from vlm.backends.cuda.kernels.activations import quick_gelu
 from vlm.backends.cuda.kernels.experts import mix
 from vlm.backends.cuda.kernels.latent import TritonLatent
@@ -32,6 +32,7 @@ from vlm.backends.types import (
     Experts,
     PagedAttention,
     PagedLayout,
+    Quantized,
     Router,
     Routes,
     RowPass,
@@ -146,6 +147,14 @@ class CudaBackend(Backend):
         self, x: Tensor, residual: Tensor | None, weight: Tensor, bias: Tensor | None, eps: float
     ) -> tuple[Tensor, Tensor]:
         return rowwise.norm(x, residual, weight, bias, eps)
+
+    def linear_quantized(
+        self, x: Tensor, weight: Quantized, bias: Tensor | None, gated: bool
+    ) -> Tensor:
+        if len(x) == 1:
+            return quantized.matvec(x, weight, bias, gated)
+        out = quantized.matmul(x, weight, bias, self._cores)
+        return self.gate(out) if gated else out
 
     def quantize(self, x: Tensor) -> Scaled:
         return fp8.quantize(x, gated=False)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from vlm.backends.reference.attention import ReferencePaged, attend_packed, rotate, store
 from vlm.backends.reference.experts import choose, mix
+from vlm.backends.reference.quantized import restore
 from vlm.backends.types import (
     FP8,
     FP8_MAX,
@@ -20,6 +21,7 @@ from vlm.backends.types import (
     Download,
     Experts,
     PagedAttention,
+    Quantized,
     Router,
     Routes,
     RowPass,
@@ -151,6 +153,15 @@ class Backend:
         wide = total.float()
         scaled = wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)
         return weight * scaled.to(x.dtype), total
+
+    def linear_quantized(
+        self, x: Tensor, weight: Quantized, bias: Tensor | None, gated: bool
+    ) -> Tensor:
+        """It restores a slice of the weight at a time, to need little memory."""
+        slices = (weight[at : at + 1024] for at in range(0, len(weight), 1024))
+        out = torch.cat([F.linear(x, restore(each, x.dtype)) for each in slices], -1)
+        out = out if bias is None else out + bias
+        return self.gate(out) if gated else out
 
     # FP8. Where these return Rows, a backend may leave them unquantized.
 

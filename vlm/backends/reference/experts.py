@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from vlm.backends.reference.quantized import restore
 from vlm.backends.types import Experts, Routes, Routing
 
 
@@ -25,7 +26,7 @@ def choose(logits: Tensor, routing: Routing, bias: Tensor | None) -> Routes:
 
 def mix(x: Tensor, routes: Routes, experts: Experts) -> Tensor:
     def product(rows: Tensor, expert: int, which: int) -> Tensor:
-        matrix = (experts.gate_up, experts.down)[which][expert]
+        matrix = restore((experts.gate_up, experts.down)[which][expert], rows.dtype)
         if experts.scales:
             matrix = (matrix.float() * experts.scales[which][expert]).to(rows.dtype)
         return F.linear(rows, matrix)

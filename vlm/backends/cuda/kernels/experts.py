@@ -11,7 +11,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from vlm.backends.types import Experts, Routes
+from vlm.backends.cuda.kernels.quantized import accumulate
+from vlm.backends.types import Experts, Matrix, Quantized, Routes
 
 
 class Tiling(NamedTuple):
@@ -55,6 +56,7 @@ def _product(
     x: tl.tensor,
     weights: tl.tensor,
     scales: tl.tensor,
+    zeros: tl.tensor,
     out: tl.tensor,
     ids: tl.tensor,
     order: tl.tensor,
@@ -69,10 +71,12 @@ def _product(
     PAIRS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
+    GROUP: tl.constexpr,
 ) -> None:
     """One block of an expert's pairs, times one tile of its weights. `out` has a row a pair.
 
     The GATED product is the first: it reads rows, where the second reads pairs.
+    With a GROUP the weights are `Quantized`, and DEPTH is their run.
     """
     tiles: tl.constexpr = (OUTPUTS + COLUMNS - 1) // COLUMNS
     block, tile = tl.program_id(0) // tiles, tl.program_id(0) % tiles
@@ -95,17 +99,25 @@ def _product(
         stored = tl.minimum(column // 2, OUTPUTS // 2 - 1) + column % 2 * (OUTPUTS // 2)
     else:
         stored = tl.minimum(column, OUTPUTS - 1)
-    depth = tl.arange(0, DEPTH)
-    x += (pair // CHOSEN if GATED else pair).to(tl.int64)[:, None] * INPUTS + depth[None, :]
-    weights += expert.to(tl.int64) * OUTPUTS * INPUTS
-    weights += stored[None, :] * INPUTS + depth[:, None]
-    sums = tl.zeros((PAIRS, COLUMNS), tl.float32)
-    for at in range(0, INPUTS, DEPTH):
-        inside = depth < (DEPTH if INPUTS % DEPTH == 0 else INPUTS - at)
-        a = tl.load(x + at, present[:, None] & inside[None, :], 0.0)
-        sums = tl.dot(a, tl.load(weights + at, inside[:, None], 0.0).to(a.dtype), sums)
-    if scales is not None:
-        sums *= tl.load(scales + expert * OUTPUTS + stored)[None, :]
+    if GROUP:
+        x += (pair // CHOSEN if GATED else pair).to(tl.int64) * INPUTS
+        sums, stored = tl.zeros((PAIRS, COLUMNS), tl.float32), expert * OUTPUTS + stored
+        runs: tl.constexpr = INPUTS // DEPTH
+        sums = accumulate(
+            sums, x, present, weights, scales, zeros, stored, 0, runs, INPUTS, GROUP, DEPTH
+        )
+    else:
+        depth = tl.arange(0, DEPTH)
+        x += (pair // CHOSEN if GATED else pair).to(tl.int64)[:, None] * INPUTS + depth[None, :]
+        weights += expert.to(tl.int64) * OUTPUTS * INPUTS
+        weights += stored[None, :] * INPUTS + depth[:, None]
+        sums = tl.zeros((PAIRS, COLUMNS), tl.float32)
+        for at in range(0, INPUTS, DEPTH):
+            inside = depth < (DEPTH if INPUTS % DEPTH == 0 else INPUTS - at)
+            a = tl.load(x + at, present[:, None] & inside[None, :], 0.0)
+            sums = tl.dot(a, tl.load(weights + at, inside[:, None], 0.0).to(a.dtype), sums)
+        if scales is not None:
+            sums *= tl.load(scales + expert * OUTPUTS + stored)[None, :]
 
     width: tl.constexpr = OUTPUTS // 2 if GATED else OUTPUTS
     if GATED:
@@ -141,18 +153,25 @@ def mix(x: Tensor, routes: Routes, experts: Experts, shared: Callable[[], Tensor
     (rows, chosen), (count, width, inner) = routes.ids.shape, experts.down.shape
     pairs = blocks = rows * chosen
     tiling = next(tiling for most, tiling in TILINGS.items() if pairs <= most * count)
+    if isinstance(experts.gate_up, Quantized) or isinstance(experts.down, Quantized):
+        tiling = Tiling(min(tiling.pairs, 64), 64, 128, 4, 3)  # unpacking takes registers
     order = counts = None
     if rows > UNGROUPED_ROWS:
         order, counts = routes.ids.new_empty(count, rows), routes.ids.new_empty(count)
         _group[(count,)](routes.ids, order, counts, rows, chosen, 2048, num_warps=8)
         blocks = min(pairs, pairs // tiling.pairs + count)
 
-    def product(x: Tensor, weights: Tensor, gated: bool) -> Tensor:
+    def product(x: Tensor, weights: Matrix, gated: bool) -> Tensor:
         scales = experts.scales[not gated] if experts.scales else None
         out, (_, outputs, inputs) = x.new_empty(pairs, inner if gated else width), weights.shape
+        zeros, depth, group = None, tiling.depth, 0
+        if isinstance(weights, Quantized):
+            scales, zeros, depth, group = weights.scales, weights.zeros, weights.run, weights.group
+            weights = weights.words
         _product[(blocks * -(-outputs // tiling.columns),)](
-            *(x, weights, scales, out, routes.ids, order, counts, rows),
-            *(count, 1 << (count - 1).bit_length(), chosen, outputs, inputs, gated, *tiling[:3]),
+            *(x, weights, scales, zeros, out, routes.ids, order, counts, rows),
+            *(count, 1 << (count - 1).bit_length(), chosen, outputs, inputs, gated),
+            *(tiling.pairs, tiling.columns, depth, group),
             num_warps=tiling.warps,
             num_stages=tiling.stages,
         )

@@ -1,0 +1,100 @@
+"""Reads a quantized checkpoint's matrices, whatever their scheme, into the one packed form."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from vlm.backends import Backend
+from vlm.backends.reference.quantized import pack, restore
+from vlm.backends.types import FP8, Quantized
+from vlm.errors import LoadError
+from vlm.layers.weights import TensorSource
+from vlm.models.schemes import NARROWEST_GROUP, Scheme
+
+
+class QuantizedTensors:
+    """A source in which a quantized matrix goes by the name and shape of the plain one."""
+
+    def __init__(self, source: TensorSource, scheme: Scheme, random: bool) -> None:
+        self._source, self._scheme, self._random = source, scheme, random
+        self.size = 0  # of all that has been read, in 16-bit values
+
+    def has(self, prefix: str) -> bool:
+        return self._source.has(prefix)
+
+    def shape(self, name: str) -> tuple[int, ...] | None:
+        return self._source.shape(name)
+
+    def skip(self, prefix: str) -> None:
+        self._source.skip(prefix)
+
+    def read(self, name: str, shape: tuple[int, ...], backend: Backend) -> Tensor:
+        self.size += math.prod(shape)
+        if not self.has(self._scales(name)):
+            return self._source.read(name, shape, backend)
+        return restore(self._load(name, shape, backend, False), backend.dtype)
+
+    def read_packed(
+        self, name: str, shape: tuple[int, ...], backend: Backend, transposed: bool
+    ) -> Quantized | None:
+        if shape[-1 - transposed] % NARROWEST_GROUP:
+            return None
+        if not (self.has(self._scales(name)) or (self._random and shape[0] % 8 == 0)):
+            return None
+        matrix = self._load(name, shape, backend, transposed)
+        self.size += sum(x.nbytes for x in matrix.tensors) // 2
+        return matrix
+
+    def _scales(self, name: str) -> str:
+        """Fused experts have no `.weight` at the end of their names."""
+        if name.endswith(".weight"):
+            return name.removesuffix("weight") + self._scheme.scales
+        return f"{name}_{self._scheme.scales.removeprefix('weight_')}"
+
+    def _load(
+        self, name: str, shape: tuple[int, ...], backend: Backend, transposed: bool
+    ) -> Quantized:
+        def take(name: str, dtype: torch.dtype, *shape: int) -> Tensor:
+            return self._source.read(name, shape, Backend(backend.device, dtype))
+
+        scheme, stem, zeros = self._scheme, name.removesuffix("weight"), None
+        if len(shape) not in (2, 3) or (scheme.bits == 4 and (shape[2:] or shape[0] % 8)):
+            raise LoadError(f"{name} is {list(shape)}, which is not supported in {scheme.title}")
+        *experts, outputs, inputs = (shape[0], shape[2], shape[1]) if transposed else shape
+        tall, group = scheme.block[0] or outputs, scheme.block[1] or inputs
+        grid = -(-outputs // tall), -(-inputs // group)
+        if scheme.bits == 4:
+            codes = take(f"{stem}qweight", torch.int32, inputs, outputs // 8)
+            zeros = take(f"{stem}qzeros", torch.int32, grid[1], outputs // 8)
+            scales = take(self._scales(name), torch.float32, grid[1], outputs)
+        else:
+            codes = take(name, FP8, *shape)
+            stored = grid[::-1] if transposed else grid
+            scales = take(self._scales(name), torch.float32, *experts, *stored)
+            if self.has(unused := f"{stem}input_scale"):  # inputs are never rounded to FP8
+                self.skip(unused)
+        if inputs % (32 // scheme.bits):
+            raise LoadError(f"{name} has {inputs} inputs, which is not supported in {scheme.title}")
+
+        if backend.device.type == "meta":  # where arithmetic is slow, and only sizes count
+            rows = (*experts, outputs)
+            words = codes.new_empty(*rows, inputs * scheme.bits // 32, dtype=torch.int32)
+            zeros = None if zeros is None else zeros.new_empty(*rows, grid[1], dtype=torch.uint8)
+            return Quantized(words, scales.new_empty(*rows, grid[1]), zeros, group)
+        if zeros is not None:
+            return pack(_awq_codes(codes), scales.T, _awq_codes(zeros), group)
+        if transposed:
+            codes, scales = codes.mT, scales.mT
+        scales = scales.repeat_interleave(tall, -2)[..., :outputs, :]
+        return pack(codes.view(torch.uint8), scales, None, group)
+
+
+def _awq_codes(words: Tensor) -> Tensor:
+    """int32 [n, outputs / 8] to uint8 [outputs, n].
+
+    From its low end, a word has the outputs 0, 2, 4, 6, 1, 3, 5 and 7.
+    """
+    pairs = words.view(torch.uint8)
+    nibbles = torch.stack([pairs & 15, pairs >> 4], -1)
+    return nibbles.view(len(words), -1, 2, 4).mT.flatten(1).T

@@ -79,7 +79,7 @@ def requests(
 def _clouds(size: tuple[int, int], seed: int) -> np.ndarray:
     """Octaves of noise, with as much fine grain as makes a JPEG of a photograph's size."""
     random, image = np.random.default_rng(seed), Image.new("RGB", (1, 1), "grey")
-    for shrink, share in ((96, 1.0), (12, 0.27), (2, 0.1)):
+    for shrink, share in ((128, 1.0), (16, 0.27), (2, 0.1)):
         across, down = (side // shrink + 1 for side in size)
         noise = Image.frombytes("RGB", (across, down), random.bytes(3 * across * down))
         image = Image.blend(image.resize(noise.size, Image.Resampling.BILINEAR), noise, share)

@@ -146,6 +146,20 @@ def test_tools_their_results_and_media_in_any_turn_reach_the_model(serve, reques
         assert model.controls == controls
 
 
+def test_no_system_message_is_lost(serve, shared):
+    messages = [
+        user("Two.") | {"role": "developer"},
+        user("Hi"),
+        user("Three.") | {"role": "system"},
+    ]
+    for name, joined in (("Qwen3-VL-4B-Instruct", True), ("Qwen2.5-VL-7B-Instruct", False)):
+        with serve(published(shared, name)) as model:
+            request = {"model": "tiny", "instructions": "One.", "input": messages}
+            model.client.responses.create(**request)
+            assert all(words in model.prompt for words in ("One.", "Two.", "Three."))
+            assert ("system\nOne.\n\nTwo.\n\nThree.<|im_end|>" in model.prompt) == joined
+
+
 def test_thinking_that_the_model_opens(serve):
     with serve() as model:
         assert answer(model, "<think>\nHm.\n</think>\n\nYes.") == ("Hm.", "Yes.", [])

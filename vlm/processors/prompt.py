@@ -48,9 +48,12 @@ def lay_out(
                     if view.words:
                         yield _text(template.protect(view.words))
 
+    messages = conversation.messages
+    if any(each.role == "system" for each in messages[1:]) and not _takes_later_system(template):
+        messages = _system_first(messages)
     turns = [
         {**_protected(each.fields, template), "role": each.role, "content": list(content(each))}
-        for each in conversation.messages
+        for each in messages
     ]
     if conversation.continues:
         turns[-1]["content"].append(_text(_CUT))
@@ -119,6 +122,12 @@ def _joined(layout: Layout) -> Iterator[str | Run]:
             yield from group
 
 
+def _system_first(messages: list[Message]) -> list[Message]:
+    """With all system messages joined into one, at the start."""
+    parts = [part for each in messages if each.role == "system" for part in ("\n\n", *each.parts)]
+    return [Message("system", parts[1:]), *(each for each in messages if each.role != "system")]
+
+
 def _text(text: str) -> dict[str, str]:
     return {"type": "text", "text": text}
 
@@ -158,5 +167,18 @@ def _protected(value: Any, template: Template, depth: int = 0) -> Any:
 def _takes_strings(template: Template) -> bool:
     try:
         return _CUT in template.render([{"role": "user", "content": _CUT}], {})
+    except InvalidInput:
+        return False
+
+
+@lru_cache(maxsize=4)
+def _takes_later_system(template: Template) -> bool:
+    """Qwen3-VL's template drops a system message that is not the first, without a word."""
+    turns = [
+        {"role": role, "content": text if _takes_strings(template) else [_text(text)]}
+        for role, text in (("user", "a"), ("system", _CUT))
+    ]
+    try:
+        return _CUT in template.render(turns, {})
     except InvalidInput:
         return False

@@ -59,6 +59,19 @@ def test_a_number_ends_but_digits_in_a_string_go_on(chat, server):
     assert number.choices[0].message.content == "7" * 20
     string = chat(response_format=schema({"type": "string", "maxLength": 40}), **options)
     assert json.loads(string.choices[0].message.content) == "7" * 40
+    for rule in ({"pattern": "^[0-9A-Z]{27}$"}, {"minLength": 27, "maxLength": 27}):
+        account = chat(response_format=schema({"type": "string", **rule}), **options)
+        assert json.loads(account.choices[0].message.content) == "7" * 27
+    numbers = {"type": "array", "items": {"type": "integer"}, "minItems": 1, "maxItems": 1}
+    listed = chat(response_format=schema(numbers), **options)
+    assert json.loads(listed.choices[0].message.content) == [int("7" * 20)]
+
+
+def test_odd_characters_in_a_choice_and_in_a_label(chat):
+    answer = '\x7f{"bbox_2d": [1, 2, 3, 4], "label": "cup \\ud83d"}'
+    extra = {"grounding": True, "detail": "original", "structured_outputs": {"choice": [answer]}}
+    reply = chat([user(picture(scene(56, 56)))], extra, max_tokens=99)
+    assert (reply.choices[0].message.content, reply.regions[0]["label"]) == (answer, "cup ?")
 
 
 def test_grammars_share_a_batch_with_free_requests(chat):
@@ -124,6 +137,7 @@ def test_regions_are_in_the_upright_original(chat):
 
 
 CHAIN = {f"a{i}": {"$ref": f"#/$defs/a{i + 1}"} for i in range(6000)} | {"a6000": {}}
+FLAG = {"type": "function", "function": {"name": "flag", "parameters": {"type": "boolean"}}}
 
 
 @pytest.mark.parametrize(
@@ -137,6 +151,7 @@ CHAIN = {f"a{i}": {"$ref": f"#/$defs/a{i + 1}"} for i in range(6000)} | {"a6000"
         ({"response_format": {"type": "json_object"}, "ignore_eos": True}, "ignore_eos"),
         ({"structured_outputs": {"regex": "(a"}}, "unclosed"),
         ({"structured_outputs": {"regex": "a", "choice": ["a"]}}, "one form"),
+        ({"tools": [FLAG], "tool_choice": "required"}, "the type object"),
     ],
 )
 def test_bad_grammars_are_refused_before_admission(chat, fields, told):
@@ -148,3 +163,5 @@ def test_a_grammar_has_a_time_limit(qwen, monkeypatch):
     monkeypatch.setattr(grammar, "_SECONDS", 0)
     with pytest.raises(InvalidInput, match="did not compile within"):
         qwen.ask("Hi", structured_outputs={"regex": "slow+"})
+    monkeypatch.undo()  # the machine was only busy
+    assert qwen.ask("Hi", structured_outputs={"regex": "slow+"}, max_tokens=1).text

@@ -6,9 +6,9 @@ import os
 import re
 import subprocess
 import sys
+from collections import OrderedDict
 from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -19,11 +19,13 @@ from vlm.errors import EngineError, InvalidInput
 
 _LONGEST = 250_000  # characters
 _SECONDS = 10
+_REMEMBERED = 256  # verdicts
 # Where white space is free, small models write it for ever.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _NO_ARGUMENTS = {"type": "object", "additionalProperties": False}
 
 _trials = ThreadPoolExecutor(2, "vlm-trial")
+_verdicts: OrderedDict[str, Future[str]] = OrderedDict()  # by grammar, the last used last
 
 
 def answer_rule(options: ChatOptions) -> str | None:
@@ -77,11 +79,17 @@ async def check_grammar(grammar: str, param: str) -> None:
     """Only the first request with a grammar waits for its trial."""
     if len(grammar) > _LONGEST:
         raise InvalidInput(f"{param}: it is over the limit of {_LONGEST} characters", param)
-    trial = _trial(grammar)
+    known = _verdicts.pop(grammar, None)
+    trial = _verdicts[grammar] = known or _trials.submit(_try, grammar)
+    if len(_verdicts) > _REMEMBERED:
+        _verdicts.popitem(last=False)
     try:
         problem = await asyncio.shield(asyncio.wrap_future(trial))  # others may share it
+    except subprocess.TimeoutExpired:
+        _verdicts.pop(grammar, None)  # the machine may only have been busy
+        problem = f"it did not compile within {_SECONDS} seconds; make it simpler"
     except (OSError, EngineError) as error:
-        _trial.cache_clear()
+        _verdicts.pop(grammar, None)
         raise EngineError(f"the grammar could not be checked: {error}") from None
     if problem:
         raise InvalidInput(f"{param}: {problem}", param)
@@ -93,6 +101,10 @@ def _call_rules(tools: Toolbox) -> list[str]:
     for name, function in tools.functions.items():
         checked = tools.required or function.get("strict")
         schema = (function.get("parameters") or _NO_ARGUMENTS) if checked else {}
+        if schema.get("type", "object") != "object":
+            raise InvalidInput(
+                f"tools: the parameters of {name} must have the type object", "tools"
+            )
         head = _text(f'\n{{"name": "{name}", "arguments": ')
         forms.append(f"{head} {_json({'type': 'object', **schema})}")
     between, end = _text(f"\n{CALL}"), _text(f"}}\n{END_CALL}")
@@ -109,7 +121,7 @@ def _json(schema: Mapping[str, Any]) -> str:
 
 
 def _text(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")  # Lark bars it raw
 
 
 def _encodable(text: str) -> str:
@@ -118,23 +130,15 @@ def _encodable(text: str) -> str:
     return text
 
 
-@lru_cache(maxsize=256)
-def _trial(grammar: str) -> Future[str]:
-    return _trials.submit(_try, grammar)
-
-
 def _try(grammar: str) -> str:
-    try:
-        done = subprocess.run(
-            [sys.executable, "-P", "-S", Path(__file__).with_name("trial.py")],
-            input=grammar.encode(),
-            capture_output=True,
-            timeout=_SECONDS,
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
-            start_new_session=True,
-        )
-    except subprocess.TimeoutExpired:
-        return f"it did not compile within {_SECONDS} seconds; make it simpler"
+    done = subprocess.run(
+        [sys.executable, "-P", "-S", Path(__file__).with_name("trial.py")],
+        input=grammar.encode(),
+        capture_output=True,
+        timeout=_SECONDS,
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
+        start_new_session=True,
+    )
     if done.returncode < 0:
         return "it is too deep or too large to compile; make it simpler"
     if not done.stdout.startswith(b"="):

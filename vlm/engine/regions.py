@@ -98,6 +98,7 @@ def _label(before: str) -> str | None:
 def _in_json(value: Any, label: str | None, picture: int | None, key: str = "") -> Iterator[_Found]:
     if isinstance(value, dict):
         label = next((value[k] for k in _LABEL_KEYS if isinstance(value.get(k), str)), label)
+        label = label and label.encode(errors="replace").decode()  # JSON can spell half a character
         picture = next((value[k] for k in _PICTURE_KEYS if type(value.get(k)) is int), picture)
         for names in (("x1", "y1", "x2", "y2"), ("xmin", "ymin", "xmax", "ymax"), ("x", "y")):
             if _are_numbers(numbers := [value.get(name) for name in names]):

@@ -8,7 +8,7 @@ from msgspec import Meta
 from vlm.errors import InvalidInput
 from vlm.validate import validate
 
-Detail = Literal["auto", "low", "high"]
+Detail = Literal["auto", "low", "high", "original"]
 Pixels = Annotated[int, Meta(ge=1, le=2**28)]
 Seconds = Annotated[float, Meta(ge=0, le=1e9)]
 

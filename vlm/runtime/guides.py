@@ -21,8 +21,7 @@ class GrammarGuide:
 
     def mask(self) -> bytes:
         mask, words = self._matcher.compute_bitmask(), self._vocabulary
-        # Where a quote may follow, the digits are in a string.
-        if self._digits >= _MOST_DIGITS and not self._matcher.validate_tokens(words('"')):
+        if self._digits >= _MOST_DIGITS and self._number_may_end():
             others = int.from_bytes(mask, "little") & ~words.numerals
             return others.to_bytes(len(mask), "little") if others else mask
         return mask
@@ -34,6 +33,14 @@ class GrammarGuide:
         if not self._matcher.is_stopped():  # else it allowed only an end, which it does not take
             self._matcher.consume_tokens(tokens)
         return _problem(self._matcher) if self._matcher.is_error() else None
+
+    def _number_may_end(self) -> bool:
+        """Not so in a string, even one whose pattern or length allows no quote yet."""
+
+        def allows(letters: str) -> bool:
+            return any(self._matcher.validate_tokens(self._vocabulary(each)) for each in letters)
+
+        return not allows('"aA ') and (allows(",]}") or self._matcher.is_accepting())
 
 
 class Guides:

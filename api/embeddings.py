@@ -9,7 +9,7 @@ from msgspec import Meta
 from vlm import InvalidInput
 from vlm.engine.engine import Engine
 from vlm_api.errors import json_response
-from vlm_api.exchange import Common, exchange_of, read_json
+from vlm_api.exchange import Common, exchange_of, read_json, weight
 
 
 class EmbeddingFields(Common, total=False):
@@ -22,7 +22,9 @@ class EmbeddingFields(Common, total=False):
 
 async def embeddings(engine: Engine, request: Request) -> Response:
     fields, options = await read_json(engine, request, EmbeddingFields)
-    made = await engine.embed(_inputs(fields), options)
+    ticket = exchange_of(request).ticket
+    assert ticket
+    made = await engine.embed(_inputs(fields), options, lambda job: ticket.holding(weight(job)))
     packed = fields.get("encoding_format") == "base64"
     rows = (
         pybase64.b64encode_as_string(v.tobytes()) if packed else v.tolist() for v in made.vectors

@@ -97,11 +97,15 @@ async def read_json(engine: Engine, request: Request, kind: type[Fields]) -> tup
 
 
 async def admit(engine: Engine, request: Request, messages: object, options: Json) -> Job:
-    """Its decoded media counts against the queue, once here and once in the worker."""
     job, ticket = await engine.prepare(messages, options), exchange_of(request).ticket
     assert ticket
-    ticket.hold(2 * sum(item.data.nbytes for item in job.prompt.items if item.data is not None))
+    ticket.hold(weight(job))
     return job
+
+
+def weight(job: Job) -> int:
+    """Its decoded media counts against the queue, once here and once in the worker."""
+    return 2 * sum(item.data.nbytes for item in job.prompt.items if item.data is not None)
 
 
 def note_usage(request: Request, replies: list[Reply]) -> None:

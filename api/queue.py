@@ -1,6 +1,8 @@
 """Bounds the requests that are open, by count and by the bytes that they hold."""
 
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from starlette.exceptions import HTTPException
@@ -34,9 +36,21 @@ class Ticket:
         queue.bytes += size
         self._bytes += size
 
+    @contextmanager
+    def holding(self, size: int) -> Iterator[None]:
+        self.hold(size)
+        try:
+            yield
+        finally:
+            self._let_go(min(size, self._bytes))  # a cancelled task may end after the release
+
     def release(self) -> None:
         self._queue.requests -= 1
-        self._queue.bytes -= self._bytes
+        self._let_go(self._bytes)
+
+    def _let_go(self, size: int) -> None:
+        self._queue.bytes -= size
+        self._bytes -= size
 
 
 def _full(reason: str) -> HTTPException:

@@ -121,6 +121,8 @@ def test_the_queue_counts_bodies_and_decoded_pictures(guarded):
     with endless(guarded):
         assert guarded.http.post("/v1/chat/completions", content=padded).status_code == 429
         assert guarded.http.post("/v1/chat/completions", json=flat).status_code == 429
+        embedded = {name: flat[name] for name in ("messages", "detail")}
+        assert guarded.http.post("/v1/embeddings", json=embedded).status_code == 429
     eventually(lambda: not guarded.held())
     assert guarded.http.post("/v1/chat/completions", content=padded).status_code == 200  # alone
 
@@ -186,6 +188,7 @@ def test_sigterm_drains_and_leaves_no_process(tiny_qwen):
             worker.suspend()  # so that both are surely open at the signal
             with server.client().chat.completions.create(**ENDLESS, stream=True) as too_long:
                 server.process.send_signal(signal.SIGTERM)
+                worker.terminate()  # as systemd does
                 eventually(lambda: "stopping" in server.log)
                 worker.resume()
                 assert list(finite)[-1].choices[0].finish_reason == "length"

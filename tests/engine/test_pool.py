@@ -1,6 +1,9 @@
 import asyncio
 import threading
 
+import pytest
+
+from vlm import EngineError
 from vlm.engine.pool import Pool, Stage
 
 
@@ -23,3 +26,10 @@ def test_later_stages_go_first_and_cancelled_work_never_runs():
     asyncio.run(burst())
     pool.close()
     assert done == [3, 5, 2, 0, 4]
+
+
+def test_a_closed_pool_fails_a_request_cleanly():
+    pool = Pool(1, "test")
+    pool.close()
+    with pytest.raises(EngineError, match="closed"):
+        asyncio.run(pool.run(int, Stage.OPEN))

@@ -6,9 +6,9 @@ import itertools
 import logging
 import time
 import weakref
-from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from threading import Lock
 
@@ -56,6 +56,7 @@ class Engine:
         self._loaded: Loaded | None = None
         self._closed = False
         self._ids = itertools.count()
+        self._preparing: dict[asyncio.Timeout, asyncio.AbstractEventLoop] = {}
         self.stats = Stats()
 
     @property
@@ -98,6 +99,7 @@ class Engine:
         """Blocks while the started worker lives. Returns what ended it, unless `close` did."""
         if self._loaded:
             self._loaded.link.ended.wait()
+        self._interrupt()
         return None if self._closed else self.problem
 
     def close(self) -> None:
@@ -107,16 +109,22 @@ class Engine:
             self._link.close()
         if self._loaded:
             self._loaded.intake.close()
+        self._interrupt()
 
     async def prepare(self, messages: object, options: object) -> Job:
         """Raises InvalidInput. The job can be generated from any number of times."""
         loaded = self.loaded
+        deadline = asyncio.timeout(None)
         try:
-            return await loaded.intake.prepare(messages, options, loaded.link.holds)
-        except RuntimeError:
-            if loaded.link.failure:  # so the intake's threads have been shut down meanwhile
-                raise EngineError(loaded.link.failure) from None
-            raise
+            async with deadline:
+                self._preparing[deadline] = asyncio.get_running_loop()
+                return await loaded.intake.prepare(messages, options, loaded.link.holds)
+        except TimeoutError:
+            if not deadline.expired():
+                raise
+            raise EngineError(loaded.link.failure) from None
+        finally:
+            self._preparing.pop(deadline, None)
 
     def generate(self, job: Job) -> AsyncGenerator[Delta, None]:
         """Closing or cancelling it aborts the request."""
@@ -127,7 +135,12 @@ class Engine:
         others = [replies[index] for index in range(1, job.replies)]
         return dataclasses.replace(replies[0], alternatives=others)
 
-    async def embed(self, inputs: Sequence[object], options: object) -> Embeddings:
+    async def embed(
+        self,
+        inputs: Sequence[object],
+        options: object,
+        holding: Callable[[Job], AbstractContextManager[object]] = nullcontext,
+    ) -> Embeddings:
         """A text is taken as a user's message, so that it can be compared with one."""
         given = validate(options, EmbedOptions)
         if not isinstance(inputs, list | tuple) or not inputs or isinstance(inputs[0], Mapping):
@@ -142,7 +155,8 @@ class Engine:
                     job = await self.prepare(messages, given)
                 except InvalidInput as error:
                     raise type(error)(f"input {i}: {error}", error.param) from None
-                rows[i] = await self._replies(job).embed(job), len(job.prompt)
+                with holding(job):
+                    rows[i] = await self._replies(job).embed(job), len(job.prompt)
 
         # A few at a time, which bounds the media that is held decoded.
         workers = [asyncio.create_task(work()) for _ in inputs[:_EMBEDDING_AT_ONCE]]
@@ -153,6 +167,17 @@ class Engine:
                 worker.cancel()
         vectors = np.stack([rows[i][0] for i in range(len(rows))])
         return Embeddings(vectors, sum(tokens for _, tokens in rows.values()))
+
+    def _interrupt(self) -> None:
+        """Fails the requests that the worker never saw, which may be deep in a download."""
+
+        def expire(deadline: asyncio.Timeout) -> None:
+            if deadline in self._preparing and not deadline.expired():
+                deadline.reschedule(0)
+
+        for deadline, loop in self._preparing.copy().items():
+            with suppress(RuntimeError):  # the loop has closed
+                loop.call_soon_threadsafe(expire, deadline)
 
     def _replies(self, job: Job) -> Replies:
         loaded = self.loaded

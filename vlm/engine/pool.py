@@ -6,7 +6,10 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from enum import IntEnum
 from queue import PriorityQueue
+from threading import Lock
 from typing import Any, TypeVar
+
+from vlm.errors import EngineError
 
 Result = TypeVar("Result")
 
@@ -25,14 +28,20 @@ class Pool:
         self._threads = ThreadPoolExecutor(threads, name)
         self._waiting: PriorityQueue[tuple[Stage, int, Callable[[], Any], Future[Any]]]
         self._waiting, self._arrivals = PriorityQueue(), itertools.count()
+        self._closing, self._closed = Lock(), False
 
     async def run(self, work: Callable[[], Result], stage: Stage) -> Result:
         future: Future[Result] = Future()
-        self._waiting.put((stage, next(self._arrivals), work, future))
-        self._threads.submit(self._run_first)
+        with self._closing:  # work that waits without a turn would take another's
+            if self._closed:
+                raise EngineError("the model was closed or restarted while the request was read")
+            self._waiting.put((stage, next(self._arrivals), work, future))
+            self._threads.submit(self._run_first)
         return await asyncio.wrap_future(future)
 
     def close(self) -> None:
+        with self._closing:
+            self._closed = True
         self._threads.shutdown(wait=False)
 
     def _run_first(self) -> None:

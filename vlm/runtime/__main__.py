@@ -2,6 +2,7 @@
 
 import logging
 import os
+import signal
 import socket
 import sys
 from queue import SimpleQueue
@@ -23,7 +24,13 @@ def listen(channel: Channel[ToWorker], inbox: SimpleQueue[Any]) -> None:
         os._exit(1)
 
 
+def leave_stopping_to_the_front() -> None:
+    """systemd sends SIGTERM to all of a service's processes, and the front needs us to drain."""
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+
+
 def main() -> None:
+    leave_stopping_to_the_front()
     logging.basicConfig(format="vlm: %(message)s")
     logging.getLogger("vlm").setLevel(int(sys.argv[2]))
     channel: Channel[ToWorker] = Channel(socket.socket(fileno=int(sys.argv[1])), ToWorker)

@@ -12,7 +12,7 @@ from queue import SimpleQueue
 from threading import Thread
 from typing import Any
 
-from vlm.runtime.__main__ import listen
+from vlm.runtime.__main__ import leave_stopping_to_the_front, listen
 from vlm.wire import Channel, Failed, Hear, Heard, Segment
 
 _RATE = 16_000
@@ -72,6 +72,7 @@ def hear(request: Hear) -> Heard | Failed:
 
 
 def main() -> None:
+    leave_stopping_to_the_front()
     os.environ.update(CUDA_VISIBLE_DEVICES="", HF_HUB_OFFLINE="1")
     os.nice(5)  # replies under way come first
     channel: Channel[Any] = Channel(socket.socket(fileno=int(sys.argv[1])), Hear)

@@ -184,3 +184,14 @@ def test_the_prompt_takes_columns_and_leaves_other_braces():
     assert stored("o.jsonl")[0]["input_text"] == "{filename}"
     with pytest.raises(InvalidInput, match=r"uses \{txet\}, but the columns are .*text"):
         run("m.jsonl", "{txet}")
+
+
+def test_a_first_row_without_media_is_not_the_header():
+    write({"1.jpg": "1", "m.csv": "sku,thumbnail\n7,N/A\n8,1.jpg\n"})
+    assert [row.columns for row in run("m.csv")] == [{"sku": "7"}, {"sku": "8"}]
+
+
+def test_patterns_that_match_folders_or_nothing():
+    write(["p/s/cats/cat.jpg", "p/s/cats/x.jpg"])
+    assert sources("p/**/cat*") == sources("p/**/") == ["p/s/cats/cat.jpg", "p/s/cats/x.jpg"]
+    assert "no such file" in run(iter(["gone[1].jpg"]))[0].error

@@ -212,3 +212,50 @@ def test_a_sidecar_that_appears_meanwhile_is_kept():
     write(["p/a.jpg"])
     (row,) = CaptionJob("p", "", {"sidecar": True}).run(Slow())
     assert "did not write it" in row.error and Path("p/a.txt").read_text() == "kept"
+
+
+def test_the_same_sources_from_another_folder_are_refused(monkeypatch):
+    write({f"{folder}/{name}": "1.jpg" for folder in "tv" for name in ("1.jpg", "m.txt")})
+    run("t/m.txt", output="m.jsonl")
+    with pytest.raises(InvalidInput, match="paths from another folder"):
+        run("v/m.txt", output="m.jsonl")
+    assert len(run(["t/m.txt", "v/m.txt"], output="m.jsonl")) == 1
+    monkeypatch.chdir("t")
+    run(".", output="../o.jsonl")
+    monkeypatch.chdir("../v")
+    with pytest.raises(InvalidInput, match="paths from another folder"):
+        run(".", output="../o.jsonl")
+    Path("../t").rename("../moved")
+    monkeypatch.chdir("../moved")
+    assert run(".", output="../o.jsonl") == []
+
+
+@formats
+def test_a_second_pass_over_an_output_resumes(out):
+    write(["a.jpg"])
+    inputs = [{"path": "a.jpg", "text": "new", "input_text": "old"}]
+    assert [len(run(inputs, "{text}", output=out)) for _ in range(2)] == [1, 0]
+
+
+def test_a_quote_typed_into_a_csv_costs_no_row():
+    write({"p/a.jpg": "nail", "p/b.jpg": "2", "p/c.jpg": "3"})
+    run("p", output="o.csv")
+    write({"o.csv": (edited := Path("o.csv").read_bytes().replace(b"nail", b'5" nail'))})
+    with pytest.raises(InvalidInput, match="line 2 is not"):
+        run("p", output="o.csv")
+    assert Path("o.csv").read_bytes() == edited
+
+
+def test_a_pattern_does_not_read_the_output():
+    write({"a.jpg": "1", "m.csv": "path\na.jpg\n"})
+    assert done("*.csv", output="o.csv") == ["a.jpg"]
+    assert done("*.csv", output="o.csv") == done(["m.csv", "o.csv"], output="o.csv") == []
+
+
+@formats
+def test_text_that_no_file_can_hold_stops_no_job(out):
+    rows = [{"path": "a.jpg", "alt": "cut \ud83d", "more": {"\ud83d": ["\ud83d"]}}]
+    rows += [{"path": "b\0.jpg"}, {"path": "\ud83d.jpg"}]
+    write({"a.jpg": "1", "m.jsonl": "\n".join(map(json.dumps, rows))})
+    assert [bool(row.error) for row in run("m.jsonl", output=out, sidecar=True)] == [0, 1, 1]
+    assert stored(out)[0]["alt"] == "cut \ufffd" and run("m.jsonl", output=out, sidecar=True) == []

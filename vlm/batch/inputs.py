@@ -1,13 +1,14 @@
 """From what a user names to entries, one at a time, and in the same order on every run."""
 
 # Paths stay strings: Path respells them, and is slow by the million.
-# ruff: noqa: PTH109, PTH110, PTH111, PTH112, PTH118, PTH120, PTH207
+# ruff: noqa: PTH109, PTH110, PTH111, PTH112, PTH113, PTH118, PTH120, PTH207
 
 import glob
 import os
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
+from pathlib import PurePath
 from typing import Any, TypeAlias, cast
 
 import numpy as np
@@ -25,6 +26,7 @@ Input: TypeAlias = Source | Mapping[str, Any]  # a mapping is like a row of a ma
 Inputs: TypeAlias = Input | Iterable[Input]
 
 _MAGIC = re.compile(r"[*?[]")
+_NO_MATCH = "there is no such file, and none matches it as a pattern"
 _RANGE = re.compile(r"\{(\d+)\.\.(\d+)\}")  # how WebDataset names its shards
 
 
@@ -52,10 +54,34 @@ def home_of(given: object) -> str:
     return name or "."
 
 
+def places(inputs: Iterable[object]) -> dict[str, str]:
+    """The real folders that relative sources start from, each under the name that sources give it.
+
+    A manifest's sources do not name theirs, so those are numbered.
+    """
+    homes: set[str] = set()
+    manifests: dict[str, None] = {}
+    for name in filter(None, map(local_name, inputs)):
+        if is_manifest(name) and os.path.isfile(name) and not _is_sidecar(name):
+            manifests[os.path.realpath(home_of(name))] = None
+        elif not name.startswith("/"):
+            homes.add(os.path.dirname(name) if is_media(name) else name)
+    found = {os.path.normpath(home) + "/": os.path.realpath(home) for home in map(home_of, homes)}
+    return found | {f"manifest {n}": folder for n, folder in enumerate(manifests, 1)}
+
+
 class Listing:
-    def __init__(self, column: str | None) -> None:
+    def __init__(self, column: str | None, own: Iterable[os.PathLike[str]] = ()) -> None:
+        """`own` are the files that the job writes, which are never its inputs."""
+        self._own = set(map(os.path.realpath, own))
         self._column, self._cwd = column, os.getcwd()
         self.skipped: Counter[str] = Counter()  # files in folders and patterns, by extension
+
+    def is_own(self, given: object) -> bool:
+        name = local_name(given)
+        if not self._own or not name or is_media(name) or "\0" in name:
+            return False
+        return os.path.realpath(name) in self._own
 
     def entries(self, inputs: Iterable[Input]) -> Iterator[Entry]:
         for position, given in enumerate(inputs):
@@ -69,16 +95,19 @@ class Listing:
     def check(self, inputs: Iterable[Input]) -> None:
         """Finds a mistyped folder, or an unreadable manifest, before the job begins."""
         for name in map(local_name, inputs):
-            if name is None or (is_media(name) and not _MAGIC.search(name)):
+            if name is None or self.is_own(name) or (is_media(name) and not _MAGIC.search(name)):
                 continue  # a missing picture is an error row
             if not os.path.exists(name) and not _MAGIC.search(name) and not _RANGE.search(name):
                 raise InvalidInput(f"there is no file or folder {printable(name)!r}")
             if name.lower().endswith((".xlsx", ".xls", ".ods", ".json")):
                 raise InvalidInput(f"cannot read {name} as a manifest; save it as CSV or JSONL")
-            if next(self._named(name), None) is None and not _is_sidecar(name):
+            first = next(self._named(name), None)
+            if (first is None or first.error == _NO_MATCH) and not _is_sidecar(name):
                 raise InvalidInput(f"found nothing to caption in {printable(name)!r}")
 
     def _named(self, name: str) -> Iterator[Entry]:
+        if self.is_own(name):
+            return
         if os.path.isdir(name):
             yield from self._folder(name, ())
         elif (span := _RANGE.search(name)) and not os.path.exists(name):
@@ -128,14 +157,19 @@ class Listing:
         if letters := re.search(r"\.[A-Za-z0-9]+\Z", pattern):
             start = pattern[: letters.start()]
             ending = "".join(f"[{c.lower()}{c.upper()}]" for c in letters[0])
+        name, listed = None, set[str]()  # what is in a folder that matched has been given already
         for name in sorted_names(glob.iglob(start + ending, recursive=True)):
+            if self.is_own(name) or (listed and listed & set(map(str, PurePath(name).parents))):
+                continue
             if os.path.isdir(name):
-                if "**" not in pattern or not pattern.endswith("*"):  # else its files match too
-                    yield from self._folder(name, ())
+                listed.add(str(PurePath(name)))
+                yield from self._folder(name, ())
             elif is_manifest(pattern):
                 yield from read_manifest(name, self._column)
             else:
                 yield from self._found(name)
+        if name is None:
+            yield Entry(printable(pattern), error=_NO_MATCH)
 
 
 def _is_sidecar(name: str) -> bool:

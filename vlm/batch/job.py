@@ -12,12 +12,12 @@ from msgspec import Meta
 
 from vlm.batch.captioner import Rows
 from vlm.batch.files import writing
-from vlm.batch.inputs import Input, Inputs, Listing, as_iterable, home_of, local_name
+from vlm.batch.inputs import Input, Inputs, Listing, as_iterable, home_of, local_name, places
 from vlm.batch.progress import Progress
 from vlm.batch.question import Question, QuestionOptions
 from vlm.batch.report import Report
 from vlm.batch.rows import Caption, Entry, to_record
-from vlm.batch.store import Destination, Store
+from vlm.batch.store import Destination, Store, state_folder
 from vlm.errors import InvalidInput, VLMError
 from vlm.validate import validate
 
@@ -62,7 +62,8 @@ class CaptionJob:
         self._show = mine.pop("progress", False)
         self._report_path = _path(mine.pop("report", None), "report")
         self._to = Destination(_path(mine.pop("output", None), "output"), **mine)
-        self._listing = Listing(self._column)
+        self._written = [path for path in (self._to.output, self._report_path) if path]
+        self._listing = self._new_listing()
         self.progress = Progress()
 
     def run(self, workers: Workers) -> Generator[Caption, None, None]:
@@ -76,7 +77,9 @@ class CaptionJob:
             store, complete = None, False
             if self._to.output or self._to.sidecar:
                 store = Store(self._to, home_of(first[0] if first else None), stack)
-                store.open(self._question, *workers.model())
+                named = self._inputs if isinstance(self._inputs, list | tuple) else first
+                others = [each for each in named if not self._listing.is_own(each)]
+                store.open(self._question, places(others), *workers.model())
             try:
                 entries = self._undone(chain(first, inputs), store, report)
                 yield from self._caption(entries, workers, store, report)
@@ -96,7 +99,7 @@ class CaptionJob:
             return  # with no need to load the model
         caption = workers.start(self._question)
         again = isinstance(self._inputs, list | tuple)
-        counted = self._entries(self._inputs, Listing(self._column)) if again else None
+        counted = self._entries(self._inputs, self._new_listing()) if again else None
         self.progress.start(self._show, counted)
         with closing(caption(chain([first], entries))) as rows:
             for entry, row in rows:
@@ -105,6 +108,9 @@ class CaptionJob:
                 if report:
                     report.add(entry, to_record(row))
                 yield row
+
+    def _new_listing(self) -> Listing:
+        return Listing(self._column, self._written)
 
     def _entries(self, inputs: Iterable[Input], listing: Listing) -> Iterator[Entry]:
         return islice(listing.entries(inputs), self._limit)
@@ -140,14 +146,14 @@ class CaptionJob:
         """Only a list can be read twice. An iterator's mistakes show when they are reached."""
         if not isinstance(self._inputs, list | tuple):
             return
-        written = [path for path in (self._to.output, self._report_path) if path]
-        if len({path.resolve() for path in written}) < len(written):
+        if len({path.resolve() for path in self._written}) < len(self._written):
             raise InvalidInput("the output and the report must be different files")
-        for path in filter(os.path.exists, written):
-            for name in filter(None, map(local_name, self._inputs)):
-                if os.access(name, os.F_OK) and path.samefile(name):
-                    raise InvalidInput(f"{path} is an input, so the job cannot write to it")
-        listing, problems = Listing(self._column), []
+        for given in filter(self._listing.is_own, self._inputs):
+            path = Path(local_name(given) or "").resolve()
+            ours = path.suffix == ".html" or state_folder(path).exists()
+            if not ours or len(self._inputs) == 1:  # else a shell's * named it, on a second run
+                raise InvalidInput(f"{given!s} is an input, so the job cannot write to it")
+        listing, problems = self._new_listing(), []
         listing.check(self._inputs)
         if not self._question.columns:
             return

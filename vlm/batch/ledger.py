@@ -4,6 +4,7 @@
 # ruff: noqa: PTH100
 
 import os
+import re
 import sqlite3
 from collections.abc import Collection, Iterator, Mapping
 from itertools import chain
@@ -26,7 +27,7 @@ class Ledger:
         self, records: Iterator[Record], asked: Collection[str], directories: list[str]
     ) -> None:
         self._rows = enumerate(records)
-        self._asked, self._directories = sorted(asked), directories
+        self._asked, self._directories = set(map(_root, asked)), directories
         self._index: sqlite3.Connection | None = None
 
     def take(self, entry: Entry) -> tuple[int, Record] | None:
@@ -71,9 +72,20 @@ class Ledger:
         """In a form that the trip through CSV or Parquet leaves as it is."""
         if not self._asked:
             return ""
-        found = {n.casefold(): v for n, v in columns.items() if not (stored and n in FIELDS)}
-        values = (found.get(f"input_{n}" if stored and n in FIELDS else n) for n in self._asked)
-        return "".join(f"\0{_settled(value)}" for value in values)
+        found = sorted(
+            f"\0{root}\0{text}"
+            for name, value in columns.items()
+            if (root := _root(name)) in self._asked
+            and not (stored and name in FIELDS)
+            and (text := _settled(value))
+        )
+        return "".join(found)
+
+
+def _root(column: str) -> str:
+    """Undoes `stored_name`."""
+    bare = re.sub("^(input_)+", "", column := column.casefold())
+    return bare if bare in FIELDS else column
 
 
 def _settled(value: object) -> str:

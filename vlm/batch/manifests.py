@@ -86,7 +86,7 @@ def _located(path: str, folder: str) -> str:
 
 
 def _carried(row: Mapping[str, Any], but: str | None) -> dict[str, Any]:
-    return {str(name): _json(value) for name, value in row.items() if name != but}
+    return {printable(str(name)): _json(value) for name, value in row.items() if name != but}
 
 
 def _json(value: object) -> Any:
@@ -95,6 +95,10 @@ def _json(value: object) -> Any:
         return printable(value) if isinstance(value, str) else value
     if isinstance(value, float):
         return float(value) if math.isfinite(value) else None
+    if isinstance(value, Mapping):
+        return {printable(str(name)): _json(each) for name, each in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_json, value))
     return msgspec.to_builtins(value, str_keys=True, enc_hook=_builtin)
 
 
@@ -260,7 +264,8 @@ def _layout(
         return (start == 0, False, len(rows[0]) if rows else 0), delimiter, [], 0
     narrowest = 1 if start is None else min(2, len(rows[start]))  # "Photo" alone may be a title
     named = [i for i in above if fit(i)[1] and len(rows[i]) >= narrowest]
-    best = max(named or (above if start is None else reversed(above)), key=fit)
+    wordy = [i for i in above if not any(map(str.isdecimal, rows[i]))]  # data may lack media too
+    best = max(named or wordy or above, key=fit)
     return (start is not None, bool(named), fit(best)[0]), delimiter, rows[best], best + 1
 
 

@@ -17,7 +17,7 @@ from vlm.validate import validate
 
 DEFAULT_PROMPT = "Describe this in one detailed paragraph."
 _MAX_TOKENS = 512
-_NO_PLACE = ("logprobs", "n", "tools")
+_NO_PLACE = ("grounding", "logprobs", "n", "tools")
 # Other braces, as in a sample of JSON, are text.
 _FIELD = re.compile(r"\{\{(\w[\w .-]*)\}\}|\{(\w[\w .-]*)\}")
 

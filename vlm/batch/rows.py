@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import unicodedata
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -18,6 +19,8 @@ from vlm.processors.media.sources import Source, has_scheme
 Record = dict[str, Any]  # a row as it is stored: FIELDS, then the carried columns
 
 FIELDS = ("source", "text", "error", "finish_reason", "prompt_tokens", "completion_tokens")
+_HALF = "\ud800-\udc7f\udd00-\udfff"  # surrogates, but for those that stand for a name's bytes
+_UNUSABLE = re.compile(f"[\0{_HALF}]")
 
 
 @dataclass(frozen=True)
@@ -58,7 +61,7 @@ class Entry(Struct, frozen=True):
     def path(self) -> str | None:
         """Of a local file. A manifest from Windows or a Mac may spell it another way."""
         path = self.media
-        if not isinstance(path, str) or has_scheme(path):
+        if not isinstance(path, str) or has_scheme(path) or _UNUSABLE.search(path):
             return None
         if self.source_column is None or os.access(path, os.F_OK):
             return path
@@ -108,4 +111,7 @@ def as_text(value: object) -> str:
 
 def printable(name: str) -> str:
     """A file's name need not be UTF-8, but every output is."""
-    return name if name.isascii() else os.fsencode(name).decode(errors="backslashreplace")
+    if name.isascii():
+        return name
+    raw = re.sub(f"[{_HALF}]", "\ufffd", name).encode(errors="surrogateescape")
+    return raw.decode(errors="backslashreplace")

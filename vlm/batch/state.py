@@ -31,6 +31,7 @@ class State(Struct):
     model: str  # for messages; `settings["model"]` is what is compared
     settings: dict[str, Any]  # one that is absent has its default
     directories: list[str] = []  # that the job was run from, for its relative sources
+    places: dict[str, tuple[str, str]] = {}  # as `inputs.places`: absolute, and from this folder
     overwriting: bool = False  # begun with --overwrite and not finished, so that flag resumes it
 
 
@@ -80,6 +81,11 @@ def difference(old: State, new: State, free: Collection[str] = ()) -> str | None
             return f"another model: {old.model}, not {new.model}"
         was, given = ("none" if v is None else f"{v!r:.200}" for v in (before, now))
         return f"another {name}: {was}, not {given}"
+    # The same sources would mean other files, unless the folder has moved, or moved with the job.
+    for name, (path, relative) in new.places.items():
+        old_path, old_relative = old.places.get(name, (path, relative))
+        if path != old_path and relative != old_relative and Path(old_path).exists():
+            return f"paths from another folder: {old_path}, not {path}"
     return None
 
 

@@ -1,6 +1,7 @@
 """All that a job keeps on disk, and which inputs it still has to do."""
 
 import json
+import os
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -40,6 +41,10 @@ class Destination:
             raise InvalidInput("--retry-errors needs the job's --output or --sidecar")
 
 
+def state_folder(output: Path) -> Path:
+    return output.with_name(f".{output.name}.vlm")
+
+
 class Store:
     """Takes the lock at once, and changes nothing until `open`."""
 
@@ -51,20 +56,23 @@ class Store:
         with writing(self._name):
             if to.output:
                 path = to.output.resolve()
-                folder = path.with_name(f".{path.name}.vlm")
+                folder = state_folder(path)
                 self._check_ours(path, folder)
             self._folder = stack.enter_context(closing(StateFolder(folder, self._name)))
         self._output = Output(path, folder, to.output.suffix.lower() if to.output else None)
         stack.callback(self._close)
         self._sidecars: Sidecars | None = None
 
-    def open(self, question: Question, model: str, settings: dict[str, Any]) -> None:
+    def open(
+        self, question: Question, places: dict[str, str], model: str, settings: dict[str, Any]
+    ) -> None:
         """Refuses to add to rows that were made another way."""
         to = self._to
         mine = {"sidecar": to.sidecar or None, "prefix": to.prefix or None}
         settings = settings | question.settings | mine | {"suffix": to.suffix or None}
         settings = json.loads(json.dumps({k: v for k, v in settings.items() if v is not None}))
         state = State(FORMAT, model, settings, overwriting=to.overwrite)
+        state.places = {n: (p, os.path.relpath(p, self._folder.path)) for n, p in places.items()}
         with writing(self._name):
             old = self._earlier(state)
             if old is None:
@@ -80,7 +88,7 @@ class Store:
                         f"{self._name}: the job was begun with {changed}; run it as before, "
                         "write elsewhere, or start again with --overwrite"
                     )
-                state = old
+                state = replace(old, places=old.places | state.places)
             if (here := str(Path.cwd())) not in state.directories:
                 state.directories.append(here)
             self._folder.save(state)

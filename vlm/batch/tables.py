@@ -14,6 +14,8 @@ from vlm.errors import InvalidInput
 # With quotes before it too, so that taking one quote off always gives the text back.
 _FORMULA = re.compile(r"'*(?:[\t\r]|\s*[=+\-@＝＋－＠])")
 _NUMBER = re.compile(r"-[0-9]+(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?")
+_CELL = rb'(?:"(?:[^"]|"")*+"?|[^",\r\n]*+)'
+_TORN = re.compile(rb"%b(?:,%b)*+\r?\0*" % (_CELL, _CELL))  # the start of one CSV row
 
 
 def safe_cell(text: str) -> str:
@@ -103,6 +105,8 @@ class Csv:
                 yield dict(zip(names, cells, strict=True)), end
             elif cells:
                 raise _foreign(number)
+        if not _TORN.fullmatch(row):  # a quote was typed in, and the rows after it are whole
+            raise _foreign(number - row.rstrip(b"\n").count(b"\n"))
 
 
 def _foreign(line: int) -> InvalidInput:

@@ -45,7 +45,7 @@ def _zip(rows: list[Row]) -> bytes:
     taken: set[str] = set()
     with zipfile.ZipFile(file := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
         for number, row in enumerate(rows, 1):
-            if row.text:
+            if row.text and (row.edited or not row.error):  # not one that broke off
                 source = re.sub(r"[/\\]", "_", row.source)
                 names = (sidecar_name(source), f"{source}.txt", f"{source} ({number}).txt")
                 name = next((n for n in names if n.casefold() not in taken), f"{row.id}.txt")

@@ -52,7 +52,7 @@ def add_routes(app: FastAPI, store: Store) -> None:
     async def no_progress() -> Response:
         return Response(status_code=204)
 
-    @app.get("/gradio_api/file={path:path}")
+    @app.api_route("/gradio_api/file={path:path}", methods=["GET", "HEAD"])  # Gradio has both
     def composer_file(request: Request, path: str) -> Response:
         """The composer shows this in an `<img>`, which takes neither HEIC nor TIFF."""
         if request.headers.get("accept", "").startswith("image/"):

@@ -9,7 +9,7 @@ from playwright.sync_api import expect
 
 from tests.processors.media.drawn import coloured_pages
 from tests.ui.scripted import Script
-from tests.ui.visitor import until
+from tests.ui.visitor import Visitor, until
 
 RED = coloured_pages(["red"], "PNG")
 
@@ -63,3 +63,15 @@ def test_a_stopped_job_frees_the_api_and_goes_on_later(user, api):
     user.button("Caption all").click()
     expect(user.page.locator("#gallery header")).to_contain_text("12 of 12 captioned")
     assert len(api.requests) == 10
+
+
+def test_a_second_tab_does_not_undo_the_first(user, url):
+    cards = user.add_to_caption({"a.png": RED})
+    other = Visitor(user.page.context.new_page())
+    other.page.goto(url)
+    other.ready().add_to_caption({"b.png": RED})
+    other.page.get_by_label("Caption of a.png").fill("Mine")
+    expect(user.page.get_by_label("Caption of a.png")).to_have_value("Mine")
+    cards.last.get_by_label("Remove this file").dispatch_event("click")
+    expect(other.page.locator("#gallery figure")).to_have_count(1)
+    expect(other.page.get_by_label("Caption of a.png")).to_have_value("Mine")

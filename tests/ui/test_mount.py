@@ -54,7 +54,7 @@ def test_an_upload_is_its_owners_alone_and_never_a_page(http, url):
     )
     assert http.get(page).headers["content-disposition"].startswith("attachment")
     assert http.get(tiff, headers={"accept": "image/*"}).headers["content-type"] == "image/jpeg"
-    assert httpx.get(url + page).status_code == 404
+    assert httpx.get(url + page).status_code == httpx.head(url + page).status_code == 404
     assert http.get(page, headers={"sec-fetch-site": "cross-site"}).status_code == 403
     for path in (f"/gradio_api/file={__file__}", "/gradio_api/deep_link", "/monitoring"):
         assert http.get(path).status_code == 404

@@ -4,6 +4,7 @@ import asyncio
 import io
 import os
 import socket
+import zipfile
 from html.parser import HTMLParser
 
 import numpy as np
@@ -15,9 +16,11 @@ from tests.ui.scripted import Script, ScriptedApi
 from vlm import InvalidInput
 from vlm_ui import attachments, store
 from vlm_ui.answering import answer
+from vlm_ui.caption_files import WRITERS, Row
 from vlm_ui.client import Client
 from vlm_ui.conversation import Answer, Chat, Exchange, Settings
 from vlm_ui.markdown import to_html
+from vlm_ui.render import draw
 from vlm_ui.store import Store, id_of
 
 RED = coloured_pages(["red"], "PNG")
@@ -164,3 +167,16 @@ def test_a_file_that_was_cleaned_up_is_reported(api, files):
     first, _, last = api.requests[0]["messages"]
     assert [part["type"] for part in first["content"]] == ["text", "text"]
     assert last["content"] == [{"type": "text", "text": "b.txt:\nHi\n\n"}]
+
+
+def test_a_caption_that_broke_off_gets_no_sidecar():
+    rows = [Row("1", "a.jpg", "Half", "it died"), Row("2", "b.jpg", "Mine", "it died", edited=True)]
+    assert zipfile.ZipFile(io.BytesIO(WRITERS["zip"](rows))).namelist() == ["b.txt"]
+
+
+def test_a_text_file_that_was_left_out_is_not_said_to_be_kept():
+    def note(kind):
+        left_out = [attachments.Attachment("1", "a", kind)]
+        return draw(Exchange("Hi", [], Answer(left_out=left_out)), set())[1]
+
+    assert "All text was kept" in note("image") and "The messages were kept" in note("text")

@@ -2,7 +2,7 @@
 import { $, actions, flag, forget, load, save, vlm } from "./shared.js";
 
 const KEY = "vlm.captions";
-const rows = new Map((load(KEY) ?? []).map((row) => [row.id, row]));
+const rows = new Map();
 const cards = new Map();
 let gallery;
 
@@ -22,8 +22,13 @@ function card(row) {
   return $(".cards", gallery).appendChild(figure);
 }
 
-function show() {
+function draw() {
   const all = [...rows.values()];
+  for (const [id, figure] of cards) {
+    if (rows.has(id)) continue;
+    figure.remove();
+    cards.delete(id);
+  }
   for (const row of all) {
     if (!cards.has(row.id)) cards.set(row.id, card(row));
     const [field, note] = [$("textarea", cards.get(row.id)), $("p", cards.get(row.id))];
@@ -39,16 +44,23 @@ function show() {
   $("[role=status]", gallery).textContent =
     `${done - failed} of ${all.length} captioned` + (failed ? `, ${failed} failed` : "");
   flag("has-captions", all.length > 0);
-  save(KEY, all);
+}
+
+function show() {
+  draw();
+  save(KEY, [...rows.values()]);
+}
+
+// Takes in what another tab has stored, or the next save here would undo it.
+function reread() {
+  rows.clear();
+  for (const row of load(KEY) ?? []) rows.set(row.id, row);
+  draw();
 }
 
 function remove(ids) {
   forget(ids.map((id) => rows.get(id)));
-  for (const id of ids) {
-    cards.get(id).remove();
-    cards.delete(id);
-    rows.delete(id);
-  }
+  for (const id of ids) rows.delete(id);
   show();
 }
 
@@ -83,5 +95,6 @@ export function mount(element, props, trigger, watch) {
     flag("captioning", props.value.busy);
     show();
   });
-  show();
+  addEventListener("storage", ({ key }) => key === KEY && reread());
+  reread();
 }

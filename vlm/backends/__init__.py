@@ -4,6 +4,7 @@ import logging
 
 import torch
 
+from vlm.backends.cpu import CpuBackend
 from vlm.backends.reference.backend import Backend
 from vlm.errors import LoadError
 
@@ -46,7 +47,8 @@ def _backend(device: torch.device, dtype: str, stored: str, parameters: int) -> 
         if dtype == "auto":
             fits = 4.5 * parameters < Backend(device, torch.float32).free_memory()
             dtype = "float32" if fits and not _cpu_has_bfloat16() else "bfloat16"
-        return Backend(device, getattr(torch, dtype))
+        x86 = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
+        return (CpuBackend if x86 else Backend)(device, getattr(torch, dtype))
 
     card, ampere = torch.cuda.get_device_name(device), torch.cuda.get_device_capability()[0] >= 8
     if dtype == "auto":

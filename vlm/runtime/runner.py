@@ -33,7 +33,7 @@ class Runner:
     def __init__(self, backend: Backend, model: Model, sizes: Sizes) -> None:
         config, budgets = model.decoder.config, sizes.budgets
         self.backend, self._decoder, self._page_size = backend, model.decoder, budgets.page_size
-        self.features = Features(model.tower, sizes.slice_tokens)
+        self.features = Features(model.tower, sizes.tower_tokens)
         self._sampler = Sampler(backend, budgets.seats, config.vocab_size)
         self._states: Tensor | None = None  # of the last forward pass, if it could be embedding
         # Zeros, since attention may multiply the unused slots of a page by a zero weight.

@@ -12,6 +12,7 @@ from vlm.scheduler.scheduler import Budgets
 _LARGEST_SLICE = 16384  # tokens: Qwen's 12.8 megapixels, the most that any family asks for
 _SMALLEST_POOL = 512  # tokens
 _CPU_POOL = 1 << 30  # bytes, unless --max-model-len needs more
+_CPU_TOWER = 128  # tokens: a larger batch only falls out of the processor's caches
 _KERNEL_SPACE = 600 << 20  # bytes, for graphs and the workspaces of attention
 _SAMPLER_BYTES = 16  # for each seat and word: logits, their float32 copies, and penalty counts
 
@@ -20,7 +21,8 @@ _SAMPLER_BYTES = 16  # for each seat and word: logits, their float32 copies, and
 class Sizes:
     budgets: Budgets
     max_model_len: int
-    slice_tokens: int  # the most that the tower takes at once
+    slice_tokens: int  # the most that the tower can take at once
+    tower_tokens: int  # how many it is given at once, where slices are smaller
 
 
 def room(backend: Backend, max_memory: int | None) -> int:
@@ -88,7 +90,9 @@ def choose_sizes(backend: Backend, config: EngineConfig, model: Model) -> Sizes:
         encode_tokens=2 * step_tokens,
         feature_tokens=feature_tokens,
     )
-    return Sizes(budgets, min(wanted, tokens), min(slice_tokens, feature_tokens))
+    slice_tokens = min(slice_tokens, feature_tokens)
+    tower_tokens = slice_tokens if backend.is_gpu else min(slice_tokens, _CPU_TOWER)
+    return Sizes(budgets, min(wanted, tokens), slice_tokens, tower_tokens)
 
 
 def _where(backend: Backend, config: EngineConfig) -> str:

@@ -1,6 +1,7 @@
 """Whole models on the CUDA backend."""
 
 import os
+import re
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,7 @@ from tests.support.checkpoints import write_qwen2_5_vl
 from tests.support.oracle import hf_inputs
 from tests.support.pictures import page, scene, user
 from tests.support.rig import Rig
+from vlm import VLM
 
 pytestmark = pytest.mark.gpu
 
@@ -95,3 +97,15 @@ def test_no_step_waits_for_the_device(small):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert [rig.result(i).last.finish_reason for i in ids] == ["length"] * 3
+
+
+def test_grammars_and_embeddings_through_a_worker(small):
+    pytest.importorskip("llguidance")
+    with VLM(small, device="cuda", max_running=4, max_memory="6GB") as model:
+        form = {"regex": "(yes|no) [0-9]{3}"}
+        for seed in range(3):
+            reply = model.ask("Hi", structured_outputs=form, temperature=1, seed=seed)
+            assert re.fullmatch(form["regex"], reply.text)
+        ours = model.embed(CONVERSATIONS)
+    with VLM(small, device="cpu", dtype="float32") as model:
+        assert (ours * model.embed(CONVERSATIONS)).sum(1).min() > 0.995

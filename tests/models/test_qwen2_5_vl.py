@@ -97,7 +97,9 @@ def test_the_weights_are_sharp_enough_to_show_a_fault(tiny_qwen, processor, orac
 
 
 @pytest.mark.parametrize(
-    "image", [scene(300, 170), scene(20, 9), page(827, 1169), page(1700, 2200)], ids=str
+    "image",
+    [scene(300, 170), scene(20, 9), page(827, 1169), page(1700, 2200)],
+    ids=lambda image: str(image.size),
 )
 def test_pixels(rig, processor, image):
     assert pixel_error(rig, processor, image) < 0.5

@@ -6,7 +6,7 @@ from tests.support.pictures import page, scene
 from vlm.processors.media import resize
 
 
-@pytest.mark.parametrize("fast", {resize._FAST, False})
+@pytest.mark.parametrize("fast", sorted({resize._FAST, False}))
 @pytest.mark.parametrize("resample", [Image.Resampling.BICUBIC, Image.Resampling.LANCZOS])
 @pytest.mark.parametrize("sizes", [[(224, 126)], [(900, 500), (128, 128)], [(641, 1)]], ids=str)
 @pytest.mark.parametrize(

@@ -195,3 +195,8 @@ def test_patterns_that_match_folders_or_nothing():
     write(["p/s/cats/cat.jpg", "p/s/cats/x.jpg"])
     assert sources("p/**/cat*") == sources("p/**/") == ["p/s/cats/cat.jpg", "p/s/cats/x.jpg"]
     assert "no such file" in run(iter(["gone[1].jpg"]))[0].error
+
+
+def test_a_header_with_a_year_in_it_is_not_passed_over_for_the_title():
+    write({"a.jpg": "1", "m.csv": "Sales\nasset,2020\na.jpg,7\n"})
+    assert [(row.text, row.columns) for row in run("m.csv")] == [("1", {"2020": "7"})]

@@ -259,3 +259,14 @@ def test_text_that_no_file_can_hold_stops_no_job(out):
     write({"a.jpg": "1", "m.jsonl": "\n".join(map(json.dumps, rows))})
     assert [bool(row.error) for row in run("m.jsonl", output=out, sidecar=True)] == [0, 1, 1]
     assert stored(out)[0]["alt"] == "cut \ufffd" and run("m.jsonl", output=out, sidecar=True) == []
+
+
+def test_manifests_that_a_pattern_finds_cannot_take_each_others_rows():
+    write({"t/1.jpg": "T", "v/1.jpg": "V", "v/m.csv": "path\n1.jpg\n"})
+    assert [done("**/*.csv", output="o.csv") for _ in range(2)] == [["1.jpg"], []]
+    write({"t/m.csv": "path\n1.jpg\n"})
+    for pattern in ("t/*.csv", "**/*.csv"):
+        with pytest.raises(InvalidInput, match="paths from another folder"):
+            run(pattern, output="o.csv")
+    run(["v/*.csv", "t/*.csv"], output="o.csv")
+    assert column("o.csv", "text") == ["V", "T"]

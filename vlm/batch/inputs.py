@@ -1,13 +1,13 @@
 """From what a user names to entries, one at a time, and in the same order on every run."""
 
 # Paths stay strings: Path respells them, and is slow by the million.
-# ruff: noqa: PTH109, PTH110, PTH111, PTH112, PTH113, PTH118, PTH120, PTH207
+# ruff: noqa: PTH109, PTH110, PTH111, PTH112, PTH118, PTH120, PTH207
 
 import glob
 import os
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import PurePath
 from typing import Any, TypeAlias, cast
 
@@ -54,7 +54,7 @@ def home_of(given: object) -> str:
     return name or "."
 
 
-def places(inputs: Iterable[object]) -> dict[str, str]:
+def places(inputs: Iterable[object], is_own: Callable[[object], bool]) -> dict[str, str]:
     """The real folders that relative sources start from, each under the name that sources give it.
 
     A manifest's sources do not name theirs, so those are numbered.
@@ -62,9 +62,11 @@ def places(inputs: Iterable[object]) -> dict[str, str]:
     homes: set[str] = set()
     manifests: dict[str, None] = {}
     for name in filter(None, map(local_name, inputs)):
-        if is_manifest(name) and os.path.isfile(name) and not _is_sidecar(name):
-            manifests[os.path.realpath(home_of(name))] = None
-        elif not name.startswith("/"):
+        if is_manifest(name) and not os.path.isdir(name):
+            for each in [name] if os.path.exists(name) else _matches(name):
+                if not is_own(each) and not _is_sidecar(each):
+                    manifests[os.path.realpath(home_of(each))] = None
+        elif not name.startswith("/") and not is_own(name):
             homes.add(os.path.dirname(name) if is_media(name) else name)
     found = {os.path.normpath(home) + "/": os.path.realpath(home) for home in map(home_of, homes)}
     return found | {f"manifest {n}": folder for n, folder in enumerate(manifests, 1)}
@@ -153,12 +155,8 @@ class Listing:
             yield Entry(printable(folder), error=f"cannot list the folder: {error.strerror}")
 
     def _pattern(self, pattern: str) -> Iterator[Entry]:
-        start, ending = pattern, ""
-        if letters := re.search(r"\.[A-Za-z0-9]+\Z", pattern):
-            start = pattern[: letters.start()]
-            ending = "".join(f"[{c.lower()}{c.upper()}]" for c in letters[0])
         name, listed = None, set[str]()  # what is in a folder that matched has been given already
-        for name in sorted_names(glob.iglob(start + ending, recursive=True)):
+        for name in _matches(pattern):
             if self.is_own(name) or (listed and listed & set(map(str, PurePath(name).parents))):
                 continue
             if os.path.isdir(name):
@@ -170,6 +168,15 @@ class Listing:
                 yield from self._found(name)
         if name is None:
             yield Entry(printable(pattern), error=_NO_MATCH)
+
+
+def _matches(pattern: str) -> Iterator[str]:
+    """In order. The extension matches in any letter case."""
+    start, ending = pattern, ""
+    if letters := re.search(r"\.[A-Za-z0-9]+\Z", pattern):
+        start = pattern[: letters.start()]
+        ending = "".join(f"[{c.lower()}{c.upper()}]" for c in letters[0])
+    return sorted_names(glob.iglob(start + ending, recursive=True))
 
 
 def _is_sidecar(name: str) -> bool:

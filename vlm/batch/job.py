@@ -78,8 +78,7 @@ class CaptionJob:
             if self._to.output or self._to.sidecar:
                 store = Store(self._to, home_of(first[0] if first else None), stack)
                 named = self._inputs if isinstance(self._inputs, list | tuple) else first
-                others = [each for each in named if not self._listing.is_own(each)]
-                store.open(self._question, places(others), *workers.model())
+                store.open(self._question, places(named, self._listing.is_own), *workers.model())
             try:
                 entries = self._undone(chain(first, inputs), store, report)
                 yield from self._caption(entries, workers, store, report)

@@ -264,8 +264,9 @@ def _layout(
         return (start == 0, False, len(rows[0]) if rows else 0), delimiter, [], 0
     narrowest = 1 if start is None else min(2, len(rows[start]))  # "Photo" alone may be a title
     named = [i for i in above if fit(i)[1] and len(rows[i]) >= narrowest]
-    wordy = [i for i in above if not any(map(str.isdecimal, rows[i]))]  # data may lack media too
-    best = max(named or wordy or above, key=fit)
+    # Data may lack media too, so among rows as wide, one without a number goes first.
+    wordy_first = sorted(above, key=lambda i: any(map(str.isdecimal, rows[i])))
+    best = max(named or wordy_first, key=fit)
     return (start is not None, bool(named), fit(best)[0]), delimiter, rows[best], best + 1
 
 

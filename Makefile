@@ -9,7 +9,7 @@ serve: $(VENV)/.installed
 	$(VENV)/bin/vlm serve $(ARGS)
 
 test: $(VENV)/.installed-dev
-	$(VENV)/bin/pytest $(ARGS)
+	OMP_NUM_THREADS=1 $(VENV)/bin/pytest -n 2 --dist loadfile $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(VENV)/bin/ruff check .

@@ -27,6 +27,13 @@ def add_engine_flags(parser: ArgumentParser) -> None:
     add("--max-running", type=int, metavar="N", help="requests at once (GPU 256, CPU 16)")
     add("--max-memory", metavar="SIZE", help="the most of the device's memory to use, as 24GB")
     add("--random-weights", action="store_true", help="download no weights; for timing")
+    add("--tensor-parallel", type=int, metavar="N", help="split the model over so many GPUs")
+    add(
+        "--draft-model",
+        metavar="DRAFTER",
+        help="speculate with ngram, nextn, or an EAGLE3 head's hub id or folder",
+    )
+    add("--lora", action="append", metavar="NAME=PATH", help="a PEFT adapter; repeatable")
     add = parser.add_argument_group("media").add_argument
     add(
         "--transcriber",
@@ -105,11 +112,26 @@ def client_policy(flags: Namespace) -> MediaPolicy:
 
 
 def engine_options(flags: Namespace) -> EngineOptions:
-    return cast(EngineOptions, _given(flags, EngineOptions))
+    options = _given(flags, EngineOptions)
+    if "lora" in options:
+        options["lora"] = _adapters(options["lora"])
+    return cast(EngineOptions, options)
 
 
 def request_options(flags: Namespace) -> ChatOptions:
     return cast(ChatOptions, _given(flags, ChatOptions))
+
+
+def _adapters(pairs: list[str]) -> dict[str, str]:
+    adapters = {}
+    for pair in pairs:
+        name, _, place = pair.partition("=")
+        if not name or not place:
+            raise LoadError(f"--lora takes NAME=PATH, not {pair!r}")
+        if name in adapters:
+            raise LoadError(f"--lora has the name {name!r} twice")
+        adapters[name] = place
+    return adapters
 
 
 def _given(flags: Namespace, kind: type) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, TypedDict
 
 from msgspec import Meta, Struct
@@ -23,6 +24,9 @@ class EngineOptions(TypedDict, total=False):
     max_running: Annotated[int, Meta(ge=1, le=4096)] | None
     max_memory: str | int | None
     random_weights: bool
+    tensor_parallel: Annotated[int, Meta(ge=1, le=64)] | None
+    draft_model: Any  # "ngram", "nextn", or an EAGLE3 head's hub id or folder
+    lora: Mapping[str, Any] | None  # by name, each adapter's hub id or folder
     transcriber: str | None
     max_image_pixels: Annotated[int, Meta(ge=1, le=2**31 - 1)] | None
     max_download_size: str | int | None
@@ -48,6 +52,7 @@ class Tuning(Struct, frozen=True):
     step_tokens: int | None = None
     kv_tokens: int | None = None
     feature_tokens: int | None = None
+    least_accepted: float = 0.5  # drafts in a round, on average, below which a sequence rests
 
 
 class EngineConfig(Struct, frozen=True):
@@ -62,9 +67,17 @@ class EngineConfig(Struct, frozen=True):
     max_running: int | None = None
     max_memory: int | None = None  # bytes
     random_weights: bool = False
+    tensor_parallel: int = 1
+    draft_model: str | None = None
+    lora: dict[str, str] = {}  # in the order of the adapters' numbers, which start at 1
     transcriber: str = "openai/whisper-base"
     media_limits: dict[str, Any] = {}
     tuning: Tuning = Tuning()
+
+    @property
+    def eagle(self) -> str | None:
+        """The draft model, if it has a checkpoint of its own."""
+        return None if self.draft_model in ("ngram", "nextn") else self.draft_model
 
 
 def engine_config(model: str | os.PathLike[str] | None, options: EngineOptions) -> EngineConfig:
@@ -75,10 +88,22 @@ def engine_config(model: str | os.PathLike[str] | None, options: EngineOptions) 
         raise LoadError(str(error)) from None
     for name in fields.keys() & {"max_memory", "max_download_size"}:
         fields[name] = parse_bytes(fields[name])
+    if "draft_model" in fields:
+        fields["draft_model"] = _place(fields["draft_model"], "draft_model")
+    adapters = fields.get("lora", {}).items()
+    fields["lora"] = {name: _place(place, f"the adapter {name!r}") for name, place in adapters}
+    if not all(name.strip() and name.isprintable() for name in fields["lora"]):
+        raise LoadError("each adapter in lora needs a name of printable characters")
     fields["media_limits"] = {
         limit: fields.pop(name) for name, limit in _MEDIA_LIMITS.items() if name in fields
     }
     return EngineConfig(None if model is None else os.fspath(model), **fields)
+
+
+def _place(given: object, what: str) -> str:
+    if not isinstance(given, str | os.PathLike) or not os.fspath(given):
+        raise LoadError(f"{what} must be a hub id or a folder, not {given!r}")
+    return os.fsdecode(given)
 
 
 def parse_bytes(size: str | int) -> int:

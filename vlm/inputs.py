@@ -25,6 +25,7 @@ class MediaItem(Struct, frozen=True, eq=False):
     tokens: int
     times: tuple[float, ...] = ()  # of each frame, in seconds from the file's start
     data: np.ndarray | None = None  # uint8 [frames, height, width, 3], or a float32 waveform
+    adapter: int = 0  # that of its prompt
 
     @property
     def key(self) -> int:
@@ -51,6 +52,7 @@ class Prompt(Struct, frozen=True, eq=False):
     positions: np.ndarray  # int64 [3, n]: time, height and width
     items: tuple[MediaItem, ...] = ()
     spans: tuple[Span, ...] = ()  # in prompt order; those of one item follow each other
+    adapter: int = 0  # 0 is none. Keys and digests must differ from those under any other
 
     def __len__(self) -> int:
         return len(self.token_ids)

@@ -36,6 +36,8 @@ class Load(Struct, tag=True):
 
     folder: str
     unprintable: list[int]
+    eagle: str | None = None  # its folder
+    adapters: dict[str, str] = {}  # their folders, by name
 
 
 class Ready(Struct, tag=True):

@@ -197,6 +197,8 @@ class Engine:
         checkpoint = hub.find(model, config.revision)
         frontend = Frontend(checkpoint)
         tokenizer = frontend.tokenizer
+        adapters = {name: str(hub.find_adapter(name, x)) for name, x in config.lora.items()}
+        eagle = config.eagle and str(hub.find_head(config.eagle, not config.random_weights))
         muted = []
         if config.random_weights:
             muted = unprintable(tokenizer, checkpoint.text_config.get("vocab_size", tokenizer.size))
@@ -205,7 +207,7 @@ class Engine:
                 device = device or link.expect(Device)  # a wrong one should not cost a download
             hub.fetch_weights(model, checkpoint)
         device = device or link.expect(Device)
-        link.tell(Load(str(checkpoint.folder), muted))
+        link.tell(Load(str(checkpoint.folder), muted, eagle, adapters))
         limits = link.expect(Ready)
         link.serve()
         intake = frontend.intake(limits, self.policy, device.is_gpu, config.transcriber)

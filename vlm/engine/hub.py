@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from vlm.checkpoint import WEIGHTS_INDEX, Checkpoint
+from vlm.checkpoint import ADAPTER_CONFIG, ADAPTER_WEIGHTS, WEIGHTS_INDEX, Checkpoint
 from vlm.errors import LoadError
 
 _SMALL_FILES = [
@@ -32,6 +32,33 @@ def find(model: str, revision: str | None) -> Checkpoint:
     if model.startswith(("/", ".", "~")) or folder.exists():
         raise LoadError(f"the model {model!r} is not a folder")
     return Checkpoint(_download(model, revision, _SMALL_FILES, progress=False))
+
+
+def find_head(head: str, weights: bool) -> Path:
+    """The folder of an EAGLE3 head."""
+    try:
+        checkpoint = find(head, None)
+        if weights:
+            fetch_weights(head, checkpoint)
+    except LoadError as error:
+        raise LoadError(f"draft_model is ngram, nextn or an EAGLE3 head, and {error}") from None
+    return checkpoint.folder
+
+
+def find_adapter(name: str, place: str) -> Path:
+    """The folder of a PEFT adapter."""
+    folder = Path(place).expanduser()
+    if not folder.is_dir():
+        if place.startswith(("/", ".", "~")) or folder.exists():
+            raise LoadError(f"the adapter {name!r}: {place} is not a folder")
+        try:
+            folder = _download(place, None, [ADAPTER_CONFIG, ADAPTER_WEIGHTS], progress=True)
+        except LoadError as error:
+            raise LoadError(f"the adapter {name!r}: {error}") from None
+    if missing := [x for x in (ADAPTER_CONFIG, ADAPTER_WEIGHTS) if not (folder / x).is_file()]:
+        hint = "; pickled .bin weights are never loaded" * (missing[0] == ADAPTER_WEIGHTS)
+        raise LoadError(f"the adapter {name!r}: {place} has no {missing[0]}{hint}")
+    return folder.resolve()
 
 
 def fetch_weights(model: str, checkpoint: Checkpoint) -> None:

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from vlm.backends import Backend, open_backend
+from vlm.backends.types import Angles
 
 CPU = torch.device("cpu")
 
@@ -13,3 +14,21 @@ def test_linear_on_a_view_of_wider_rows(rows, biased):
     bias = torch.randn(500) if biased else None
     ours = open_backend(CPU, "float32", "float32", 0).linear(x, weight, bias)
     assert torch.allclose(ours, Backend(CPU, torch.float32).linear(x, weight, bias), atol=1e-4)
+
+
+@pytest.mark.parametrize("turned", [8, 4])
+@pytest.mark.parametrize("pairwise", [False, True])
+def test_rotary_with_the_kv_write(turned, pairwise):
+    qkv, turns, slots = torch.randn(5, 8, 16), torch.randn(5, turned), torch.tensor([7, 0, 3, 9, 4])
+    results = []
+    for backend in (open_backend(CPU, "float32", "float32", 0), Backend(CPU, torch.float32)):
+        cache, angles = torch.zeros(2, 3, 4, 2, 16), Angles(turns.cos(), turns.sin(), pairwise)
+        results.append((backend.rotate_and_store(qkv.clone(), angles, cache, slots), cache))
+    torch.testing.assert_close(*results)
+
+
+def test_norm_and_gate():
+    x, residual, gain = torch.randn(5, 48), torch.randn(5, 48), torch.randn(48)
+    ours, plain = open_backend(CPU, "float32", "float32", 0), Backend(CPU, torch.float32)
+    torch.testing.assert_close(*(each.norm(x, residual, gain, None, 0.1) for each in (ours, plain)))
+    torch.testing.assert_close(ours.gate(x), plain.gate(x))

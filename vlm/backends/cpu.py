@@ -1,17 +1,77 @@
-"""The reference backend with oneDNN's matrix products, for x86 processors."""
+"""The reference backend, tuned for float32 on x86 processors.
+
+A decode streams the weights through the caches, after which even a tiny torch call is slow. So
+beside choosing the quicker matrix product, this does the same sums in fewer calls.
+"""
+
+import ctypes
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from vlm.backends.reference.backend import Backend
+from vlm.backends.types import Angles
 
-_WORTHWHILE = 1 << 17  # values in a weight; below that, the call costs more than it saves
+_WORTHWHILE = 1 << 17  # values in a weight; below that, oneDNN's call costs more than it saves
+_FEW_ROWS = 3  # on Intel's processors, MKL streams a weight faster for up to so many
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 class CpuBackend(Backend):
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        super().__init__(device, dtype)
+        # glibc would hand each layer's activations back to the system, and fault them in again.
+        with suppress(AttributeError):
+            libc = ctypes.CDLL(None)
+            libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+            libc.mallopt(_M_TRIM_THRESHOLD, 256 << 20)
+
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         """In float32 torch would call MKL, which runs at half the speed on AMD's processors."""
-        if x.dtype != torch.float32 or weight.numel() < _WORTHWHILE or not weight.is_contiguous():
-            return super().linear(x, weight, bias)
+        suits = x.dtype == torch.float32 and weight.numel() >= _WORTHWHILE
+        if not (suits and weight.is_contiguous()) or (len(x) <= _FEW_ROWS and _intel()):
+            return F.linear(x, weight, bias)
         product: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
         return product
+
+    def gate(self, x: Tensor) -> Tensor:
+        gate, up = x.chunk(2, dim=-1)
+        return F.silu(gate).mul_(up)
+
+    def norm(
+        self, x: Tensor, residual: Tensor | None, weight: Tensor, bias: Tensor | None, eps: float
+    ) -> tuple[Tensor, Tensor]:
+        if bias is not None or x.dtype != torch.float32:
+            return super().norm(x, residual, weight, bias, eps)
+        total = x if residual is None else x + residual
+        length = torch.linalg.vector_norm(total, dim=-1, keepdim=True)
+        scale = torch.addcmul(_scalar(eps), length, length, value=1 / x.shape[-1]).rsqrt_()
+        return (total * scale).mul_(weight), total
+
+    def rotate_and_store(self, qkv: Tensor, angles: Angles, cache: Tensor, slots: Tensor) -> Tensor:
+        (_, heads, dim), kv_heads, half = qkv.shape, cache.shape[3], angles.cos.shape[1]
+        if angles.pairwise or 2 * half < dim or cache.dtype != torch.float32:
+            return super().rotate_and_store(qkv, angles, cache, slots)
+        a, b = qkv.narrow(1, 0, heads - kv_heads).transpose(0, 1).chunk(2, dim=-1)
+        crossed = a * angles.sin
+        a.mul_(angles.cos).addcmul_(b, angles.sin, value=-1)
+        torch.addcmul(crossed, b, angles.cos, out=b)
+        q, kv = qkv.split_with_sizes([heads - 2 * kv_heads, 2 * kv_heads], 1)
+        kv = kv.view(-1, 2, kv_heads * dim).transpose(0, 1)
+        cache.view(2, -1, kv_heads * dim).index_copy_(1, slots, kv)
+        return q
+
+
+@cache
+def _scalar(value: float) -> Tensor:
+    return torch.tensor(value)
+
+
+@cache
+def _intel() -> bool:
+    listing = Path("/proc/cpuinfo")
+    return listing.exists() and "GenuineIntel" in listing.read_text()

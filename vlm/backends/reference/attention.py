@@ -6,7 +6,6 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 import torch.nn.functional as F
-from einops import rearrange
 from torch import Tensor
 
 from vlm.backends.types import FP8, FP8_MAX, Angles, AttendPaged, AttentionShape, PagedLayout
@@ -45,8 +44,8 @@ class _Group:
     """Sequences with the same number of rows, attended to as one padded batch."""
 
     rows: slice
-    pages: Tensor  # [sequences, most pages]
-    visible: Tensor  # bool [sequences, 1, rows each, most pages * page_size]
+    pages: Tensor  # [sequences * most pages]
+    hidden: Tensor  # [sequences, 1, rows each, most pages * page_size]: 0, or minus infinity
 
 
 class ReferencePaged:
@@ -70,17 +69,20 @@ class ReferencePaged:
         each = (rows.stop - rows.start) // (last - first)
         newest = layout.lengths[first:last, None] - each + np.arange(each)
         visible = np.arange(index.shape[1] * self._page_size) <= newest[:, None, :, None]
-        return _Group(rows, self._upload(layout.pages[index]), self._upload(visible))
+        hidden = np.where(visible, np.float32(0), np.float32(-np.inf))
+        return _Group(rows, self._upload(layout.pages[index].ravel()), self._upload(hidden))
 
     def _attend(self, queries: Tensor, cache: Tensor) -> Tensor:
         outputs = []
         for group in self._groups:
-            b = len(group.pages)
-            kv = cache.index_select(1, group.pages.flatten()).to(queries.dtype)
-            kv = rearrange(kv, "kv (b p) s h d -> kv b h (p s) d", b=b)
-            q = rearrange(queries[group.rows], "(b n) h d -> b h n d", b=b)
+            sequences, _, each, tokens = group.hidden.shape
+            kv = cache.index_select(1, group.pages).to(queries.dtype)
+            kv = kv.view(-1, sequences, tokens, *cache.shape[3:]).transpose(2, 3)
+            q = queries[group.rows].unflatten(0, (sequences, each)).transpose(1, 2)
+            mask = group.hidden.to(q.dtype)
             out = F.scaled_dot_product_attention(
-                q, kv[0], kv[-1], group.visible, scale=self._shape.scale, enable_gqa=True
+                q, kv[0], kv[-1], mask, scale=self._shape.scale, enable_gqa=True
             )
-            outputs.append(rearrange(out, "b h n d -> (b n) h d"))
-        return torch.cat(outputs)[..., : self._shape.value_dim]
+            outputs.append(out.transpose(1, 2).flatten(0, 1))
+        attended = torch.cat(outputs) if outputs[1:] else outputs[0]
+        return attended[..., : self._shape.latent] if self._shape.latent else attended

@@ -9,10 +9,11 @@ from fastapi.openapi.docs import get_swagger_ui_html
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
+from vlm.engine.adapters import adapter_number
 from vlm.engine.engine import Engine
 from vlm_api.chat import chat_completions
 from vlm_api.embeddings import embeddings
-from vlm_api.errors import UnknownModel, handle_errors, json_response
+from vlm_api.errors import handle_errors, json_response
 from vlm_api.exchange import Json
 from vlm_api.gate import Gate
 from vlm_api.queue import Queue
@@ -76,23 +77,23 @@ async def _health(engine: Engine, _: Request) -> Response:
 
 
 async def _models(engine: Engine, _: Request) -> Response:
-    return json_response({"object": "list", "data": [_card(engine)]})
+    return json_response({"object": "list", "data": _cards(engine)})
 
 
 async def _model(engine: Engine, request: Request) -> Response:
-    card = _card(engine)
-    if request.path_params["model"] != card["id"]:
-        raise UnknownModel(f"this server has only {card['id']!r}", "model")
-    return json_response(card)
+    number = adapter_number(engine.loaded.intake.models, request.path_params["model"])
+    return json_response(_cards(engine)[number])
 
 
-def _card(engine: Engine) -> Json:
+def _cards(engine: Engine) -> list[Json]:
+    """The base model's, then each adapter's."""
     loaded = engine.loaded
     kinds: set[str] = {"text", *loaded.intake.processor.placeholders}
     if engine.config.transcriber.lower() != "none":
         kinds.add("audio")
-    return {
+    base = {
         "id": loaded.name,
+        "parent": None,
         "object": "model",
         "created": _STARTED,
         "owned_by": "vlm",
@@ -101,6 +102,8 @@ def _card(engine: Engine) -> Json:
         "grounding": "image" in kinds,
         "template_kwargs": loaded.intake.dialect.template_options,
     }
+    adapters = loaded.intake.models[1:]
+    return [base, *(base | {"id": name, "parent": loaded.name} for name in adapters)]
 
 
 async def _openapi(_: Engine, __: Request) -> Response:

@@ -47,7 +47,7 @@ async def chat_completions(engine: Engine, request: Request) -> Response:
         "id": f"chatcmpl-{secrets.token_hex(16)}",
         "object": "chat.completion.chunk" if fields.get("stream") else "chat.completion",
         "created": int(time.time()),
-        "model": engine.loaded.name,
+        "model": options["model"],
     }
     job = await admit(engine, request, fields.get("messages"), options)
     if fields.get("stream"):

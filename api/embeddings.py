@@ -33,7 +33,7 @@ async def embeddings(engine: Engine, request: Request) -> Response:
     usage = {"prompt_tokens": made.prompt_tokens, "total_tokens": made.prompt_tokens}
     exchange_of(request).note = f" inputs={len(data)} prompt={made.prompt_tokens}"
     return json_response(
-        {"object": "list", "data": data, "model": engine.loaded.name, "usage": usage}
+        {"object": "list", "data": data, "model": options["model"], "usage": usage}
     )
 
 

@@ -5,12 +5,8 @@ from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 
 from vlm import EngineError, InvalidInput
+from vlm.engine.adapters import UnknownModel
 from vlm.errors import TooLong
-
-
-class UnknownModel(InvalidInput):
-    pass
-
 
 _STATUS_CODES = {401: "invalid_api_key", 413: "request_too_large", 429: "rate_limit_exceeded"}
 

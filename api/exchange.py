@@ -12,11 +12,11 @@ from msgspec import Meta
 from starlette.types import Receive, Scope, Send
 
 from vlm import InvalidInput, Reply
+from vlm.engine.adapters import adapter_number
 from vlm.engine.engine import Engine
 from vlm.engine.intake import Job
 from vlm.engine.reply import TokenLogprob
 from vlm.validate import validate
-from vlm_api.errors import UnknownModel
 from vlm_api.gate import Exchange
 
 Json = dict[str, Any]
@@ -25,13 +25,14 @@ Label = Annotated[str, Meta(max_length=1024)]
 
 _MOST_VALUES = 500_000  # in one body: each costs far more as an object than as text
 _BLOCK = 1 << 20
+_MODEL = "An id from /v1/models: an adapter, or the base model, which is the default"
 _decode = msgspec.json.Decoder(Json).decode
 
 
 class Common(TypedDict, total=False):
     """All but `model` are labels and hints, which cannot change an answer."""
 
-    model: str | None
+    model: Annotated[str, Meta(description=_MODEL)] | None
     user: Label | None
     safety_identifier: Label | None
     prompt_cache_key: Label | None
@@ -74,8 +75,11 @@ def exchange_of(request: Request) -> Exchange:
 
 
 async def read_json(engine: Engine, request: Request, kind: type[Fields]) -> tuple[Fields, Json]:
-    """The fields of `kind`, checked, and all others, which are options for the engine."""
-    name, body = engine.loaded.name, exchange_of(request).take_body()
+    """The fields of `kind`, checked, and all others, which are options for the engine.
+
+    The options always have `model`, the name of what is to answer.
+    """
+    loaded, body = engine.loaded, exchange_of(request).take_body()
     if len(body) > _BLOCK and await asyncio.to_thread(_count_values, body) > _MOST_VALUES:
         raise InvalidInput(f"the body has over {_MOST_VALUES} commas and brackets; send less")
     depth = engine.policy.max_json_depth
@@ -88,8 +92,8 @@ async def read_json(engine: Engine, request: Request, kind: type[Fields]) -> tup
     _check_depth(options, depth)
     own = {field: options.pop(field) for field in kind.__annotations__ if field in options}
     fields = validate(own, kind)
-    if fields.get("model") not in (None, "", name):
-        raise UnknownModel(f"this server has {name!r}, not {fields['model'][:200]!r}", "model")
+    options["model"] = fields.get("model") or loaded.name
+    adapter_number(loaded.intake.models, options["model"])  # a 404 goes before any 400
     for field in sorted(options.keys() & _UNSUPPORTED.keys()):
         if options.pop(field) not in (None, *_UNSUPPORTED[field]):
             raise InvalidInput(f"{field} is not supported{_ADVICE.get(field, '')}", field)

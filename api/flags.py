@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, cast, get_args
 
 from vlm.config import DType, EngineOptions, parse_bytes
+from vlm.engine.adapters import sole_adapter
 from vlm.engine.options import ChatOptions
 from vlm.errors import LoadError
 from vlm.processors.media.policy import MediaPolicy
@@ -119,7 +120,12 @@ def engine_options(flags: Namespace) -> EngineOptions:
 
 
 def request_options(flags: Namespace) -> ChatOptions:
-    return cast(ChatOptions, _given(flags, ChatOptions))
+    """--model is the engine's flag. The option of that name comes from --lora."""
+    return cast(ChatOptions, _given(flags, ChatOptions) | {"model": chosen_adapter(flags)})
+
+
+def chosen_adapter(flags: Namespace) -> str | None:
+    return sole_adapter(_adapters(flags.lora or []))
 
 
 def _adapters(pairs: list[str]) -> dict[str, str]:

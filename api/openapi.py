@@ -82,7 +82,7 @@ _HELLO = [{"role": "user", "content": "Hello"}]
 _ERRORS = {
     "400": "The request cannot be answered as it stands",
     "401": "The API key is missing or wrong",
-    "404": "No such model",
+    "404": "No such model or adapter",
     "413": "The body is too large",
     "429": "The queue is full",
     "503": "The model is loading, or its worker has failed",
@@ -154,8 +154,11 @@ def document() -> Json:
     }
     name = {"name": "model", "in": "path", "required": True, "schema": {"type": "string"}}
     gets = {
-        "/v1/models": operation("List the model, and what it takes", anything),
-        "/v1/models/{model}": operation("Describe the model", anything) | {"parameters": [name]},
+        "/v1/models": operation("List the model and its adapters, and what they take", anything),
+        "/v1/models/{model}": operation(
+            "Describe the model, or an adapter with its parent", anything
+        )
+        | {"parameters": [name]},
         "/metrics": operation("Prometheus metrics", text),
         "/health": {
             "summary": "Whether the worker takes requests",

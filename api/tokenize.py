@@ -24,7 +24,7 @@ async def tokenize(engine: Engine, request: Request) -> Response:
     if text is None:
         draft = await loaded.intake.draft(fields.get("messages"), options, bounded=False)
         tokens, media = draft.prompt.token_ids.tolist(), draft.media
-    elif options or "messages" in fields:
+    elif options.keys() - {"model"} or "messages" in fields:
         raise InvalidInput("prompt is counted as bare text, with no messages or options", "prompt")
     else:
         tokens = await loaded.intake.opener.aside(lambda: loaded.tokenizer.encode(text), slow=True)

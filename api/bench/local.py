@@ -37,7 +37,7 @@ def serve(model: str | None, options: EngineOptions, trace: Path | None) -> Iter
     command = [sys.executable, "-m", "vlm_api", "serve", "--no-ui", "--port", "0"]
     for name, value in {"model": model, **options}.items():
         flag = "--" + name.replace("_", "-")
-        for each in value if isinstance(value, list) else [value]:
+        for each in [f"{k}={v}" for k, v in value.items()] if isinstance(value, dict) else [value]:
             command += [] if each in (None, False) else [flag if each is True else f"{flag}={each}"]
     environment = {name: value for name, value in os.environ.items() if name != "VLM_API_KEY"}
     environment |= {"VLM_PROFILE": str(trace)} if trace else {}

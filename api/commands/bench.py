@@ -17,7 +17,7 @@ from vlm import EngineError, InvalidInput
 from vlm_api.bench import local
 from vlm_api.bench.client import Client
 from vlm_api.bench.workloads import GPU_WORKLOADS, WORKLOADS, Workload, draw_media, requests
-from vlm_api.flags import add_engine_flags, engine_options
+from vlm_api.flags import add_engine_flags, chosen_adapter, engine_options
 
 Figures = dict[str, dict[str, float]]
 
@@ -37,10 +37,11 @@ def run(flags: Namespace) -> int:
     names, options = flags.only.split(","), engine_options(flags)
     _check(flags, names)
     if flags.url:
-        return _save(asyncio.run(_measure(flags.url, names, flags.scale, None))[1], flags.json)
+        return _save(asyncio.run(_measure(flags.url, names, flags.scale))[1], flags.json)
+    adapter = chosen_adapter(flags)
     with local.serve(flags.model, options, flags.profile and flags.profile.resolve()) as server:
         toggle = server.toggle_profile if flags.profile else None
-        served, figures = asyncio.run(_measure(server.url, names, flags.scale, toggle))
+        served, figures = asyncio.run(_measure(server.url, names, flags.scale, toggle, adapter))
     if flags.baseline:
         runs = {
             f"{name}, transformers": (min(w.at_once, 128), requests(w, _draw(w, flags.scale, 1)))
@@ -64,6 +65,8 @@ def _check(flags: Namespace, names: list[str]) -> None:
         raise InvalidInput(
             "--baseline needs stored weights, and workloads of pictures (see --only)"
         )
+    if flags.baseline and flags.lora:
+        raise InvalidInput("--baseline runs no adapter, so it does not go with --lora")
     for path in filter(None, (flags.json, flags.profile)):
         if path.is_dir() or not os.access(path.resolve().parent, os.W_OK):
             raise InvalidInput(f"cannot write {path}")
@@ -79,7 +82,8 @@ async def _measure(
     url: str,
     names: list[str],
     scale: float,
-    toggle_profile: Callable[[], None] | None,
+    toggle_profile: Callable[[], None] | None = None,
+    adapter: str | None = None,
 ) -> tuple[str, Figures]:
     """Returns the server's name for its model too."""
     key, figures = os.environ.get("VLM_API_KEY"), {}
@@ -90,7 +94,7 @@ async def _measure(
     )
     try:
         client = Client(session, url)
-        model = await client.model()
+        model = adapter or await client.model()
         for name in names:
             workload = WORKLOADS[name]
             warm = min(workload.at_once, 64) if name in GPU_WORKLOADS else 1

@@ -46,7 +46,7 @@ async def responses(engine: Engine, request: Request) -> Response:
 
         param = "input" if error.param == "messages" else error.param and placed(error.param)
         raise type(error)(placed(str(error)), param) from None
-    builder = _Builder(job, _empty_response(engine.loaded.name, fields, options, job))
+    builder = _Builder(job, _empty_response(fields, options, job))
     if fields.get("stream"):
         return EventStream(_stream(request, engine.generate(job), builder))
     reply = await engine.complete(job)
@@ -189,7 +189,7 @@ class _Builder:
         yield status, {"response": self.response}
 
 
-def _empty_response(model: str, fields: ResponseFields, options: Json, job: Job) -> Json:
+def _empty_response(fields: ResponseFields, options: Json, job: Job) -> Json:
     return {
         "id": f"resp_{secrets.token_hex(16)}",
         "object": "response",
@@ -200,7 +200,7 @@ def _empty_response(model: str, fields: ResponseFields, options: Json, job: Job)
         "instructions": fields.get("instructions"),
         "max_output_tokens": fields.get("max_output_tokens"),
         "metadata": fields.get("metadata", {}),
-        "model": model,
+        "model": options["model"],
         "output": [],
         "parallel_tool_calls": options.get("parallel_tool_calls") is not False,
         "previous_response_id": None,

@@ -27,6 +27,7 @@ class Scripted:
 
     def __init__(self, frontend):
         self.script, self.prompt = "", None  # the next reply, and the last request as text
+        self.request = None  # the last one
         self.controls = []  # the control tokens of that prompt
         self._tokenizer, self._end = frontend.tokenizer, min(frontend.eos_ids)
         self._guides = Guides(self._tokenizer, self._tokenizer.size, frontend.eos_ids)
@@ -38,6 +39,7 @@ class Scripted:
         pass
 
     def submit(self, request, sources, mailbox):
+        self.request = request
         tokenizer, ids = self._tokenizer, request.prompt.token_ids.tolist()
         self.prompt = b"".join(map(tokenizer.token_bytes, ids)).decode()
         names = {i: name for name, i in tokenizer.controls.items()}
@@ -61,12 +63,12 @@ class Scripted:
 
 
 @contextmanager
-def scripted_server(folder):
+def scripted_server(folder, adapters=()):
     """Yields the worker, with an OpenAI `client` on it."""
     frontend, policy = Frontend(Checkpoint(folder)), MediaPolicy(trusted=False)
     limits = Ready("", 8192, 8, 8192, 8192, frontend.tokenizer.size)
     engine, worker = Engine(EngineConfig(), policy), Scripted(frontend)
-    intake = frontend.intake(limits, policy, gpu=True)
+    intake = frontend.intake(limits, policy, gpu=True, models=("tiny", *adapters))
     engine._loaded = Loaded("tiny", limits, frontend.tokenizer, intake, worker)
     app = create_app(engine, Queue(64, 1 << 30))
     server = uvicorn.Server(uvicorn.Config(app, log_config=None, loop="asyncio", ws="none"))

@@ -166,7 +166,7 @@ def test_megabytes_of_text_are_not_all_tokenized(qwen, monkeypatch):
 
 
 def test_another_model_is_not_found(chat):
-    with pytest.raises(openai.NotFoundError, match="this server has 'tiny'"):
+    with pytest.raises(openai.NotFoundError, match="choose from 'tiny'"):
         chat(model="gpt-4o")
 
 

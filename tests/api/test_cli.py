@@ -4,9 +4,12 @@ from unittest.mock import Mock
 
 import pytest
 
+from tests.engine.adapted import write_adapter
 from tests.support.pictures import scene, user
+from vlm_api.bench.client import Client
 from vlm_api.cli import main
 
+TWO = ["--lora", "a=./a", "--lora", "b=./b"]
 SHORT = ["--max-tokens", "6", "--ignore-eos"]
 
 
@@ -67,6 +70,25 @@ def test_a_reply_that_the_terminal_cannot_encode(chat, qwen, monkeypatch):
     assert terminal.buffer.getvalue() == rb"\xe9"
 
 
+@pytest.mark.parametrize(("flags", "chosen"), [([], None), (TWO[:2], "a")])
+def test_the_option_model_comes_from_lora(chat, qwen, picture, monkeypatch, flags, chosen):
+    monkeypatch.setattr(qwen, "stream", stream := Mock(return_value=[]))
+    assert chat("-p", "Hi", "--model", "acme/model", *flags) == 0
+    assert stream.call_args.kwargs.get("model") == chosen
+    monkeypatch.setattr("vlm_api.commands.caption.CaptionJob", job := Mock(side_effect=SystemExit))
+    with pytest.raises(SystemExit):
+        main(["caption", str(picture), "--model", "acme/model", *flags])
+    assert job.call_args.args[2]["model"] == chosen
+
+
+def test_bench_times_its_adapter(tiny_qwen, tmp_path, monkeypatch):
+    asked, run = set(), Client.run
+    monkeypatch.setattr(Client, "run", lambda *given: asked.add(given[1]) or run(*given))
+    flags = ["--device=cpu", f"--lora=a={write_adapter(tmp_path, tiny_qwen)}", "--scale=0.1"]
+    assert main(["bench", "--only=one-tile", f"--model={tiny_qwen}", *flags]) == 0
+    assert asked == {"a"}
+
+
 def test_an_unreadable_picture_is_named(chat, picture, capsys):
     picture.write_bytes(picture.read_bytes()[:300])
     assert chat(picture, "-p", "What?") == 1
@@ -81,6 +103,10 @@ def test_an_unreadable_picture_is_named(chat, picture, capsys):
         (["chat", "-p", "Hi", "--model", "./nowhere"], "is not a folder"),
         (["chat", "-p", "Hi", "--device", "tpu"], "unknown device 'tpu'"),
         (["serve", "--no-ui", "--port", "0", "--model", "./nowhere"], "is not a folder"),
+        (["chat", "-p", "Hi", *TWO], "only one adapter can answer here, but --lora gives a, b"),
+        (["caption", "a.png", *TWO], "only one adapter"),
+        (["bench", *TWO], "only one adapter"),
+        (["bench", "--only", "chat", "--baseline", *TWO[:2]], "does not go with --lora"),
     ],
 )
 def test_a_mistake_is_one_line(arguments, message, capsys):

@@ -17,7 +17,7 @@ class Echo:
     def __init__(self, name="echo"):
         self.name = name
 
-    def model(self):
+    def model(self, chosen):
         return self.name, {"model": self.name}
 
     def start(self, question):

@@ -15,6 +15,7 @@ import psutil
 import pytest
 
 from tests.batch.stand_in import python, stored, write
+from tests.engine.adapted import write_adapter
 from tests.support.pictures import data_url, scene, user
 from vlm import CaptionStage
 from vlm_api.affinity import affinity
@@ -98,6 +99,7 @@ def test_a_job_on_ray_resumes_and_outlives_an_actor_and_a_worker(qwen, tiny_qwen
 def test_replicas_keep_conversations_together_and_outlive_a_death(qwen, tiny_qwen):
     firsts = [user(picture(i), "What?") for i in range(24)]
     flags = ["--port", 0, "--no-ui", "--api-key", "k", "--served-model-name", "tiny"]
+    flags += ["--lora", f"a={write_adapter('adapter', tiny_qwen)}"]
     with on_ray(tiny_qwen, "serve", *flags) as command, ThreadPoolExecutor(24) as pool:
         url = until(command, lambda: re.search(r"serving at (\S+)", Path("log").read_text()))[1]
         client = httpx.Client(base_url=url, headers={"Authorization": "Bearer k"}, timeout=300)
@@ -109,7 +111,9 @@ def test_replicas_keep_conversations_together_and_outlive_a_death(qwen, tiny_qwe
             return response.raise_for_status().json()["choices"][0]["message"]["content"]
 
         assert httpx.get(f"{url}/v1/models").status_code == 401
-        assert client.get("/v1/models").json()["data"][0]["id"] == "tiny"
+        assert [card["id"] for card in client.get("/v1/models").json()["data"]] == ["tiny", "a"]
+        assert client.get("/v1/models/a").json()["parent"] == "tiny"
+        assert post(firsts[0], model="b").status_code == 404
         assert client.get("/health").json() == {"status": "ok", "replicas": 2}
         assert post(temperature=-1).status_code == 400
         assert_stays_on_this_machine(command)
@@ -122,6 +126,10 @@ def test_replicas_keep_conversations_together_and_outlive_a_death(qwen, tiny_qwe
             again = post(first, {"role": "assistant", "content": "A"}, user("And?"))
             assert again.headers["x-replica"] == answer.headers["x-replica"]
             assert again.json()["usage"]["prompt_tokens_details"]["cached_tokens"] >= 25
+
+        adapted = post(firsts[0], model="a")
+        assert adapted.json()["model"] == "a"
+        assert adapted.json()["usage"]["prompt_tokens_details"]["cached_tokens"] == 0
 
         *events, done = re.findall("data: (.*)", post(firsts[0], stream=True).text)
         pieces = [json.loads(event)["choices"][0]["delta"].get("content") for event in events]

@@ -29,7 +29,7 @@ LOCAL = "local"
 class Placement:
     """The engines of a cluster, and what each asks of Ray."""
 
-    config: EngineConfig  # it names the model, in a way that holds on every node
+    config: EngineConfig  # it names each folder in a way that holds on every node
     replicas: int
     gpus: int
     cpus: float
@@ -108,23 +108,33 @@ def _placement(replicas: int | None, config: EngineConfig) -> Placement:
     import ray
 
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-    each = msgspec.structs.asdict(config).get("tensor_parallel") or 1
-    room = sum(int(node.get("GPU", 0)) // each for node in nodes)
-    gpus = each if config.device == "cuda" or (room and config.device == "auto") else 0
+    ranks, any_gpu = config.tensor_parallel, any(node.get("GPU") for node in nodes)
+    room = sum(int(node.get("GPU", 0)) // ranks for node in nodes)
+    gpus = ranks if config.device == "cuda" or (any_gpu and config.device == "auto") else 0
     if gpus and not room >= (replicas or 1):
-        raise LoadError(f"Ray has the GPUs for {room} engines, not {replicas or 1}")
-    cores = [node.get("CPU", 0) for node in nodes if node.get("GPU" if gpus else "CPU")]
+        why = f"; with --tensor-parallel each takes {ranks} on one node" * (ranks > 1)
+        raise LoadError(f"Ray has the GPUs for {room} engines, not {replicas or 1}{why}")
+    usable = [node for node in nodes if (node.get("GPU", 0) >= gpus if gpus else node.get("CPU"))]
+    cores = [node.get("CPU", 0) for node in usable]
     if not cores:
         raise LoadError("Ray has no node with a CPU to run an engine on")
     replicas = replicas or (room if gpus else len(cores))
     # Ray gives an actor as many threads as CPUs. It takes whole ones, or a part of one.
     share = min(cores) / math.ceil(replicas / len(cores))
-    cpus = math.floor(100 * share) / 100 if share < 1 else 1 if gpus else int(share)
+    cpus = math.floor(100 * share) / 100 if share < 1 else int(min(share, gpus or share))
 
     model = config.model or ray.get(ray.remote(num_gpus=gpus)(chosen_model).remote(config))
-    if (folder := Path(model).expanduser()).is_dir():
-        config = msgspec.structs.replace(
-            config, served_model_name=config.served_model_name or model
-        )
-        model = str(folder.absolute())
-    return Placement(msgspec.structs.replace(config, model=model), replicas, gpus, cpus)
+    config = msgspec.structs.replace(
+        config,
+        model=_on_any_node(model),
+        served_model_name=config.served_model_name or model,
+        draft_model=_on_any_node(config.eagle) if config.eagle else config.draft_model,
+        lora={name: _on_any_node(place) for name, place in config.lora.items()},
+    )
+    return Placement(config, replicas, gpus, cpus)
+
+
+def _on_any_node(place: str) -> str:
+    """A hub id stays. A folder must not depend on an actor's working directory or home."""
+    folder = Path(place).expanduser()
+    return str(folder.absolute()) if folder.is_dir() else place

@@ -44,7 +44,7 @@ class CaptionOptions(JobOptions, QuestionOptions, total=False):
 class Workers(Protocol):
     """Where the model runs: in this process's engine, or on Ray."""
 
-    def model(self) -> tuple[str, dict[str, Any]]:
+    def model(self, chosen: str | None) -> tuple[str, dict[str, Any]]:
         """As `model_settings` gives it."""
 
     def start(self, question: Question) -> Callable[[Iterator[Entry]], Rows]:
@@ -78,7 +78,8 @@ class CaptionJob:
             if self._to.output or self._to.sidecar:
                 store = Store(self._to, home_of(first[0] if first else None), stack)
                 named = self._inputs if isinstance(self._inputs, list | tuple) else first
-                store.open(self._question, places(named, self._listing.is_own), *workers.model())
+                model = workers.model(self._question.options.get("model"))
+                store.open(self._question, places(named, self._listing.is_own), *model)
             try:
                 entries = self._undone(chain(first, inputs), store, report)
                 yield from self._caption(entries, workers, store, report)

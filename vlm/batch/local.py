@@ -26,12 +26,12 @@ class LocalWorkers:
     def __init__(self, engine: Engine, loop: asyncio.AbstractEventLoop) -> None:
         self._engine, self._loop = engine, loop
 
-    def model(self) -> tuple[str, dict[str, Any]]:
+    def model(self, chosen: str | None) -> tuple[str, dict[str, Any]]:
         config = self._engine.config
         if config.model is None and config.served_model_name is None:
             self._engine.start()
-            return model_settings(self._engine.loaded.name, config)
-        return model_settings(chosen_model(config), config)
+            return model_settings(self._engine.loaded.name, config, chosen)
+        return model_settings(chosen_model(config), config, chosen)
 
     def start(self, question: Question) -> Callable[[Iterator[Entry]], Rows]:
         self._engine.start()

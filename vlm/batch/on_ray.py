@@ -40,9 +40,9 @@ class RayWorkers:
     def _placement(self) -> cluster.Placement:
         return self._stack.enter_context(self._connection)
 
-    def model(self) -> tuple[str, dict[str, Any]]:
+    def model(self, chosen: str | None) -> tuple[str, dict[str, Any]]:
         config = self._config if self._config.model else self._placement.config
-        return model_settings(config.model or "", config)
+        return model_settings(config.model or "", config, chosen)
 
     def start(self, question: Question) -> Callable[[Iterator[Entry]], Rows]:
         placement = self._placement

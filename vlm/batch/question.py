@@ -57,7 +57,9 @@ class Question:
 
     @property
     def settings(self) -> dict[str, Any]:
-        return {"prompt": self.prompt, "system": self.system, "schema": self.schema, **self.options}
+        """Without `model`, which is only a name; `model_settings` gives what it stands for."""
+        options = {name: value for name, value in self.options.items() if name != "model"}
+        return {"prompt": self.prompt, "system": self.system, "schema": self.schema, **options}
 
     @property
     def request_options(self) -> dict[str, Any]:

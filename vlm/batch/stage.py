@@ -15,6 +15,7 @@ from vlm.batch.manifests import from_mapping, source_column
 from vlm.batch.question import Question, QuestionOptions
 from vlm.batch.rows import FIELDS, Caption, Entry, stored_name
 from vlm.config import EngineConfig, EngineOptions, engine_config
+from vlm.engine.adapters import sole_adapter
 from vlm.engine.engine import Engine
 from vlm.errors import EngineError
 from vlm.processors.media.policy import MediaPolicy
@@ -58,9 +59,10 @@ class CaptionStage:
 
     A batch maps column names to arrays. `column` holds paths, URLs, bytes or pictures. The result
     has the batch's columns, then `text`, `error`, `finish_reason` and the token counts.
+    `model` is what to load, and an adapter in `lora` answers.
     """
 
-    def __init__(
+    def __init__(  # type: ignore[misc]  # `model` hides the request option of that name
         self,
         model: str | os.PathLike[str] | None = None,
         prompt: str | None = None,
@@ -71,8 +73,9 @@ class CaptionStage:
         settings = {
             name: given.pop(name) for name in EngineOptions.__annotations__ if name in given
         }
-        self._question, self._column = Question.of(prompt, given), column
         config = engine_config(model, cast(EngineOptions, settings))
+        given["model"] = sole_adapter(config.lora)
+        self._question, self._column = Question.of(prompt, given), column
         self._engine = BatchEngine(config, self._question)
 
     def __call__(self, batch: Mapping[str, Any]) -> dict[str, Any]:

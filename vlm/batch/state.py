@@ -16,14 +16,16 @@ import msgspec
 from msgspec import Struct
 
 from vlm.batch.files import replacing
+from vlm.checkpoint import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from vlm.config import EngineConfig
 from vlm.engine import hub
-from vlm.errors import InvalidInput
+from vlm.engine.adapters import adapter_number, model_names
+from vlm.errors import InvalidInput, LoadError
 
 FORMAT = 1
 
 # The engine's settings that make it another model. The rest change only speed or rounding.
-_MODEL_SETTINGS = ("random_weights", "quantization", "lora", "transcriber")
+_MODEL_SETTINGS = ("random_weights", "quantization", "transcriber")
 
 
 class State(Struct):
@@ -89,17 +91,41 @@ def difference(old: State, new: State, free: Collection[str] = ()) -> str | None
     return None
 
 
-def model_settings(model: str, config: EngineConfig) -> tuple[str, dict[str, Any]]:
-    """A name for people, and what tells this model from others. It downloads no weights."""
+def model_settings(
+    model: str, config: EngineConfig, chosen: str | None = None
+) -> tuple[str, dict[str, Any]]:
+    """A name for people, and what tells this model from others.
+
+    `chosen` is the option `model`. Only that adapter counts, and no other weights are downloaded.
+    """
+    adapted = adapter_number(model_names(model, config), chosen)
     checkpoint = hub.find(model, config.revision)
     folder, default = checkpoint.folder, EngineConfig()
     if Path(model).expanduser().is_dir():
         name, identity = str(folder), _fingerprint(folder, ["config.json", *checkpoint.shards])
     else:
         name = identity = f"{model}@{folder.name}"  # the hub's cache names a snapshot by its commit
+    if chosen and adapted:
+        adapter = hub.find_adapter(chosen, config.lora[chosen])
+        name, identity = (
+            f"{name} with the adapter {adapter}",
+            f"{identity}+{_adapter_digest(adapter)}",
+        )
     fields, defaults = msgspec.to_builtins(config), msgspec.to_builtins(default)
     changed = {n: fields[n] for n in _MODEL_SETTINGS if fields.get(n) != defaults.get(n)}
     return name, {"model": identity, **changed}
+
+
+def _adapter_digest(folder: Path) -> str:
+    """An adapter is small enough to read whole."""
+    digest = hashlib.sha256()
+    for path in (folder / ADAPTER_CONFIG, folder / ADAPTER_WEIGHTS):
+        try:
+            with path.open("rb") as file:
+                digest.update(hashlib.file_digest(file, "sha256").digest())
+        except OSError as error:
+            raise LoadError(f"cannot read {path}: {error.strerror}") from None
+    return f"adapter-sha256:{digest.hexdigest()}"
 
 
 def _fingerprint(folder: Path, names: list[str]) -> str:

@@ -18,6 +18,7 @@ from PIL import Image
 
 from vlm.config import EngineConfig
 from vlm.engine import hub
+from vlm.engine.adapters import adapter_number, model_names
 from vlm.engine.frontend import Frontend
 from vlm.engine.intake import Intake, Job
 from vlm.engine.link import Link, Mailbox
@@ -143,6 +144,7 @@ class Engine:
     ) -> Embeddings:
         """A text is taken as a user's message, so that it can be compared with one."""
         given = validate(options, EmbedOptions)
+        adapter_number(self.loaded.intake.models, given.get("model"))  # no one input's fault
         if not isinstance(inputs, list | tuple) or not inputs or isinstance(inputs[0], Mapping):
             raise InvalidInput("give a list of inputs, each a text or a list of messages", "input")
         rows: dict[int, tuple[np.ndarray, int]] = {}
@@ -193,6 +195,7 @@ class Engine:
         if model is None:
             device = link.expect(Device)
             model = default_model(device.memory if device.is_gpu else 0, config.max_memory)
+        names = model_names(model, config)
         log.info("loading %s", model)
         checkpoint = hub.find(model, config.revision)
         frontend = Frontend(checkpoint)
@@ -210,20 +213,24 @@ class Engine:
         link.tell(Load(str(checkpoint.folder), muted, eagle, adapters))
         limits = link.expect(Ready)
         link.serve()
-        intake = frontend.intake(limits, self.policy, device.is_gpu, config.transcriber)
+        intake = frontend.intake(limits, self.policy, device.is_gpu, config.transcriber, names)
         if device.is_gpu:
             with ThreadPoolExecutor(1) as thread:  # this one may be running an event loop
                 thread.submit(asyncio.run, _warm_up(intake, link, self._ids)).result()
         log.info("ready in %.0f s: %s", time.monotonic() - began, limits.summary)
-        return Loaded(config.served_model_name or model, limits, tokenizer, intake, link)
+        return Loaded(names[0], limits, tokenizer, intake, link)
 
 
 async def _warm_up(intake: Intake, link: Link, ids: Iterator[int]) -> None:
-    """A small request with a picture and one without, so that no caller waits for kernels."""
+    """A small request with a picture and one without, so that no caller waits for kernels.
+
+    Each adapter gets both, since it may have a tower with graphs of its own.
+    """
     options = {"max_tokens": 2, "temperature": 1, "top_p": 0.9, "repetition_penalty": 1.1}
-    for media in ([Image.new("RGB", (300, 300))], []):  # a model may have no room for a picture
-        with suppress(InvalidInput):
-            job = await intake.prepare([user_message("Hello", media)], options, link.holds)
+    for model, media in itertools.product(intake.models, ([Image.new("RGB", (300, 300))], [])):
+        with suppress(InvalidInput):  # a model may have no room for a picture
+            messages = [user_message("Hello", media)]
+            job = await intake.prepare(messages, options | {"model": model}, link.holds)
             mailbox = Mailbox()
             link.submit(Request(next(ids), job.prompt, job.sampling), job.sources, mailbox)
             while not (last := (await mailbox.take())[-1]).finish_reason:

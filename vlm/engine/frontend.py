@@ -42,7 +42,12 @@ class Frontend:
         )
 
     def intake(
-        self, limits: Ready, policy: MediaPolicy, gpu: bool, transcriber: str = "none"
+        self,
+        limits: Ready,
+        policy: MediaPolicy,
+        gpu: bool,
+        transcriber: str = "none",
+        models: tuple[str, ...] = ("base",),
     ) -> Intake:
         generation = self.checkpoint.generation_config
         defaults = SamplingDefaults(generation, self.eos_ids, limits.vocab_size)
@@ -54,4 +59,4 @@ class Frontend:
             Transcriber(transcriber),
             lambda text: len(self.tokenizer.encode(text)),
         )
-        return Intake(self.template, self.processor, opener, defaults, self.dialect, limits)
+        return Intake(self.template, self.processor, opener, defaults, self.dialect, limits, models)

@@ -8,6 +8,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
+from vlm.engine.adapters import adapter_number
 from vlm.engine.dialect import Dialect
 from vlm.engine.grammar import answer_rule, check_grammar, write_grammar
 from vlm.engine.marks import Marks
@@ -55,6 +56,7 @@ class Draft:
     """A request whose prompt is built, and of whose media only the headers have been read."""
 
     options: ChatOptions
+    adapter: int
     conversation: Conversation
     tools: Toolbox | None
     views: Views
@@ -75,10 +77,12 @@ class Intake:
     defaults: SamplingDefaults
     dialect: Dialect
     limits: Ready
+    models: tuple[str, ...]  # as `model_names` gives them
 
     async def draft(self, messages: object, given: object, bounded: bool = True) -> Draft:
         """Unless `bounded`, the prompt may be too long for the context, though not by far."""
         options, context = validate(given, ChatOptions), self.limits.max_model_len
+        adapter = adapter_number(self.models, options.get("model"))
         if isinstance(messages, list) and len(messages) > context:
             raise TooLong(
                 f"there are {len(messages)} messages, but the context holds {context} tokens"
@@ -90,7 +94,7 @@ class Intake:
         views = await self.opener.show(conversation.media, request_media_options(options), spare)
         build = partial(self._prompt, conversation, views, bounded)
         built = build() if _is_brief(conversation, views) else await self.opener.aside(build)
-        return Draft(options, conversation, tools, views, *built)
+        return Draft(options, adapter, conversation, tools, views, *built)
 
     async def prepare(self, messages: object, given: object, held: Callable[[bytes], bool]) -> Job:
         """Pixels are decoded last, once the request is known to be good, and not if `held`."""
@@ -104,11 +108,11 @@ class Intake:
         marks, grammar = await self._form(draft, trim)
         stops, repetition = stop_strings(options), repetition_rule(options)
 
-        salt = (options.get("cache_salt") or "").encode(errors="surrogatepass")
+        salt = _salt(draft.adapter, options.get("cache_salt") or "")
         filled = await self.opener.load(draft.views, lambda digest: held(_salted(digest, salt)))
         prompt = replace(prompt, items=tuple(filled.get(i.digest, i) for i in prompt.items))
         return Job(
-            prompt=_set_apart(prompt, salt) if salt else prompt,
+            prompt=_set_apart(prompt, salt, draft.adapter) if salt else prompt,
             sources=draft.sources,
             sampling=replace(sampling, grammar=grammar),
             replies=options.get("n") or 1,
@@ -193,13 +197,18 @@ def _is_brief(conversation: Conversation, views: Views) -> bool:
     return plain and letters < 1000
 
 
+def _salt(adapter: int, given: str) -> bytes:
+    """The number always comes first, at one width, so no caller's salt can pass for an adapter."""
+    return adapter.to_bytes(4) + given.encode(errors="surrogatepass") if adapter or given else b""
+
+
 def _salted(digest: bytes, salt: bytes) -> bytes:
     return digest_of(digest, salt) if salt else digest
 
 
-def _set_apart(prompt: Prompt, salt: bytes) -> Prompt:
+def _set_apart(prompt: Prompt, salt: bytes, adapter: int) -> Prompt:
     """It then shares pages, features and decoded media only with prompts of the same salt."""
     keys = prompt.keys.copy()
     keys[0] = -1 - (int.from_bytes(digest_of(salt, int(keys[0]))[:8]) >> 1)
-    items = tuple(replace(item, digest=_salted(item.digest, salt)) for item in prompt.items)
-    return replace(prompt, keys=keys, items=items)
+    items = tuple(replace(i, digest=_salted(i.digest, salt), adapter=adapter) for i in prompt.items)
+    return replace(prompt, keys=keys, items=items, adapter=adapter)

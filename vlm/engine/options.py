@@ -67,6 +67,7 @@ class Repetition(TypedDict, total=False):
 
 
 class EmbedOptions(MediaOptions, total=False):
+    model: str | None  # an adapter's name, or the served name, which is the default
     cache_salt: Salt | None
     mm_processor_kwargs: dict[str, Any] | None
     media_io_kwargs: dict[str, Any] | None

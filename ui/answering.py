@@ -37,7 +37,7 @@ async def _fit_and_stream(
     chat: Chat, settings: Settings, client: Client, store: Store, owner: str
 ) -> None:
     *earlier, last = chat.sent
-    model = await _ready(client, last.answer)
+    model = await _ready(client, settings.model, last.answer)
     files = [file for exchange in chat.sent for file in exchange.files]
     paths = {file: path for file in files if (path := store.find(owner, file.id))}
     if lost := [file for file in last.files if file not in paths]:
@@ -70,10 +70,10 @@ async def _fit_and_stream(
             seen.file, seen.page = source
 
 
-async def _ready(client: Client, result: Answer) -> Model:
+async def _ready(client: Client, name: str | None, result: Answer) -> Model:
     while True:
         try:
-            return await client.model()
+            return await client.model(name)
         except ApiError as error:
             if error.status != 503:
                 raise

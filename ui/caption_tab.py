@@ -59,7 +59,9 @@ class CaptionTab:
         settings = msgspec.structs.replace(settings, max_tokens=settings.max_tokens or _MAX_TOKENS)
         with explained():
             settings.options()
-        recipe = msgspec.json.encode([prompt, settings]).decode()
+        # Stored recipes of the server's first model have no such field.
+        fields = {k: v for k, v in msgspec.structs.asdict(settings).items() if v or k != "model"}
+        recipe = msgspec.json.encode([prompt, fields]).decode()
         known = msgspec.convert(old, list[Row])
         # So a second run goes on from where the first was stopped, and never undoes an edit.
         rows = [

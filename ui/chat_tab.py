@@ -105,10 +105,10 @@ class ChatTab:
 
     async def _code(self, request: gr.Request, action: Json, *settings: Any) -> str:
         with explained():
-            chat, client = read_chat(action["chat"]), self._client
-            model = await client.model()
+            chat, client, chosen = read_chat(action["chat"]), self._client, Settings(*settings)
+            model = await client.model(chosen.model)
             paths, url = self._paths(chat, owner_of(request)), client.public_url or action["url"]
-            curl, python = as_code(chat, Settings(*settings), paths, model, url, client.has_key)
+            curl, python = as_code(chat, chosen, paths, model, url, client.has_key)
         return fill("code.html", curl=curl, python=python, files=bool(paths))
 
     def _export(self, request: gr.Request, action: Json, *settings: Any) -> str:

@@ -1,11 +1,11 @@
 """The REST API, as the page uses it."""
 
 from collections.abc import AsyncGenerator
-from typing import Any
+from typing import Annotated, Any
 
 import httpx
 import msgspec
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 Json = dict[str, Any]
 
@@ -27,7 +27,7 @@ class Model(Struct, frozen=True):
 
 
 class _Models(Struct):
-    data: list[Model]
+    data: Annotated[list[Model], Meta(min_length=1)]
 
 
 class Client:
@@ -44,14 +44,21 @@ class Client:
             trust_env=not mounted and httpx.URL(url).host not in ("localhost", "127.0.0.1", "::1"),
         )
 
-    async def model(self) -> Model:
+    async def model(self, name: str | None) -> Model:
+        """Without a name, the first that the server lists."""
+        for model in await self.models():
+            if not name or model.id == name:
+                return model
+        raise ApiError(f"the server no longer has the model {name}; reload the page", 404)
+
+    async def models(self) -> list[Model]:
         try:
             response = await self._http.get("models", timeout=20)
             await _check(response)
-            return msgspec.json.decode(response.content, type=_Models).data[0]
+            return msgspec.json.decode(response.content, type=_Models).data
         except httpx.HTTPError:
             raise ApiError("the model's server cannot be reached") from None
-        except (msgspec.DecodeError, IndexError):
+        except msgspec.DecodeError:
             raise ApiError("the server at this address lists no model", 404) from None
 
     async def stream(self, body: Json) -> AsyncGenerator[Json, None]:

@@ -70,7 +70,7 @@ class Chat(Struct):
 
 
 class Settings(Struct, frozen=True):
-    """In the order of the page's controls. An empty one leaves the choice to the server."""
+    """In the order of `page._settings`. An empty one leaves the choice to the server."""
 
     system: str | None = None
     temperature: str | None = None  # numbers are as typed, since Gradio's own cannot be empty
@@ -79,6 +79,7 @@ class Settings(Struct, frozen=True):
     fps: str | None = None
     soundtrack: bool = False
     schema: str | None = None
+    model: str | None = None  # last, since browsers store the settings by position
 
     def options(self) -> Json:
         options: Json = {

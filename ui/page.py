@@ -1,5 +1,6 @@
 """The page: a rail of chats, the two tabs, and a drawer of settings."""
 
+from html import escape
 from typing import Any
 
 import gradio as gr
@@ -7,12 +8,14 @@ from fastapi import Depends, FastAPI
 
 from vlm_ui.caption_tab import CaptionTab
 from vlm_ui.chat_tab import ChatTab
-from vlm_ui.client import ApiError, Client
+from vlm_ui.client import ApiError, Client, Model
 from vlm_ui.events import listen, refuse_links, script
 from vlm_ui.examples import EXAMPLES
 from vlm_ui.render import fill
 from vlm_ui.routes import STATIC
 from vlm_ui.store import FILE_BYTES, Store
+
+_STORED = "JSON.parse(localStorage['vlm.settings'] ?? '[]')"
 
 
 def mount_page(app: FastAPI, client: Client, store: Store) -> None:
@@ -36,10 +39,12 @@ def mount_page(app: FastAPI, client: Client, store: Store) -> None:
 
 
 def _build(client: Client, store: Store) -> gr.Blocks:
-    async def status() -> tuple[str, str, gr.Timer]:
-        model, problem = None, None
+    async def status(chosen: str | None) -> tuple[str, str, gr.Timer, Any]:
+        model, problem, picker = None, None, gr.skip()
         try:
-            model = await client.model()
+            models = await client.models()
+            model = next((each for each in models if each.id == chosen), models[0])
+            picker = _picker(models, chosen)
         except ApiError as error:
             problem = error
         welcome = fill("welcome.html", model=model, problem=problem, examples=EXAMPLES)
@@ -47,6 +52,7 @@ def _build(client: Client, store: Store) -> gr.Blocks:
             fill("status.html", model=model, problem=problem),
             welcome,
             gr.Timer(active=not model),
+            picker,
         )
 
     page = gr.Blocks(title="vlm", fill_width=True, analytics_enabled=False)
@@ -63,17 +69,31 @@ def _build(client: Client, store: Store) -> gr.Blocks:
             with gr.Tab("Caption", elem_id="caption", render_children=True):
                 captions = CaptionTab(client, store)
         with gr.Column(elem_id="settings"):
-            settings = _settings(page)
+            *_, picker = settings = _settings(page)
         chat.connect(settings, code, export)
         captions.connect(settings)
         timer = gr.Timer(2, active=False)
-        listen([page.load, timer.tick], status, outputs=[badge, chat.welcome, timer])
+        outputs = [badge, chat.welcome, timer, picker]
+        stored = f"() => [{_STORED}[{len(settings) - 1}] ?? '']"  # it may not be restored yet
+        listen([page.load], status, [picker], outputs, stored)
+        listen([timer.tick, picker.input], status, [picker], outputs)
     return page
+
+
+def _picker(models: list[Model], chosen: str | None) -> Any:
+    """The first model's value is empty, so that this choice holds on any server."""
+    first, *others = (model.id for model in models)
+    choices = [(first, ""), *((name, name) for name in others)]
+    if chosen and chosen not in (first, *others):
+        gr.Warning(escape(f"The server no longer has {chosen}, so {first} will answer."))
+    value = chosen if chosen in others else ""
+    return gr.update(choices=choices, value=value, visible=bool(others))
 
 
 def _settings(page: gr.Blocks) -> list[Any]:
     """In the order of `Settings`' fields."""
     gr.HTML(fill("settings.html"), apply_default_css=False, js_on_load=None)
+    picker = gr.Dropdown([""], value="", label="Model", filterable=False, visible=False)
     unset = "The model's default"
     controls: list[Any] = [
         gr.Textbox(label="System prompt", lines=3, placeholder="None"),
@@ -100,11 +120,10 @@ def _settings(page: gr.Blocks) -> list[Any]:
             placeholder='{"type": "object", "properties": ...}',
             elem_id="schema",
         ),
+        picker,
     ]
     keep = "(...values) => localStorage.setItem('vlm.settings', JSON.stringify(values))"
-    restore = (
-        "(...values) => Object.assign(values, JSON.parse(localStorage['vlm.settings'] ?? '[]'))"
-    )
+    restore = f"(...values) => Object.assign(values, {_STORED})"
     gr.on([control.change for control in controls], None, controls, js=keep)
     page.load(None, controls, controls, js=restore)
     return controls

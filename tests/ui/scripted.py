@@ -46,7 +46,7 @@ class ScriptedApi:
     def reset(self):
         self.script = Script()  # or a function of the request's body
         self.requests, self.streams = [], 0
-        self.loading, self.most_files = False, 100
+        self.loading, self.most_files, self.adapters = False, 100, []
 
     def close(self):
         self._server.should_exit = True
@@ -56,7 +56,8 @@ class ScriptedApi:
         if self.loading:
             return JSONResponse({"error": {"message": "the model is loading"}}, 503)
         card = {"id": "acme/Scripted-VL", "max_model_len": 4096, "grounding": True}
-        return {"data": [card | {"modalities": ["text", "image", "video", "audio"]}]}
+        card |= {"modalities": ["text", "image", "video", "audio"]}
+        return {"data": [card, *(card | {"id": name} for name in self.adapters)]}
 
     async def _chat(self, request: Request):
         self.requests.append(body := await request.json())

@@ -50,6 +50,7 @@ class _Collector(Collector):
             ("kv_pages", "Pages in the KV pool", worker.pages),
             ("feature_tokens_used", "Features that prompts still need", worker.feature_tokens_used),
             ("feature_tokens", "Room for features", worker.feature_tokens),
+            ("draft_acceptance_rate", "Of all drafts", worker.accepted / (worker.drafted or 1)),
         ):
             yield GaugeMetricFamily(f"vlm_{name}", meaning, value)
         for name, meaning, value in (
@@ -63,6 +64,8 @@ class _Collector(Collector):
             ("media_cache_hits", "Items that needed no decoding", stats.items["hit"]),
             ("media_cache_misses", "Items that were decoded", stats.items["miss"]),
             ("preemptions", "Replies set aside for lack of pages", worker.preemptions),
+            ("draft_tokens", "Drafts that were checked", worker.drafted),
+            ("draft_tokens_accepted", "Drafts that became part of a reply", worker.accepted),
             ("worker_restarts", "Workers that replaced a dead one", stats.restarts),
         ):
             yield CounterMetricFamily(f"vlm_{name}", meaning, value)

@@ -11,6 +11,7 @@ FinishReason = Literal["stop", "length"]
 
 # No sequence owns this page. Rows that only pad a batch read and write it.
 SCRATCH_PAGE = 0
+MOST_DRAFTS = 7  # for one sequence in one step
 
 
 class FeatureRows(Struct, frozen=True):
@@ -32,8 +33,8 @@ class History(Struct, frozen=True, eq=False):
 class Guide(Protocol):
     """Keeps one sequence within its grammar."""
 
-    def mask(self) -> bytes:
-        """A bit for each token that may come next, lowest first."""
+    def masks(self, drafts: list[int]) -> list[bytes]:
+        """A bit for each token that may come next, lowest first; then the same after each draft."""
 
     def advance(self, tokens: list[int]) -> str | None:
         """Returns why the grammar cannot go on, if it cannot."""
@@ -42,8 +43,8 @@ class Guide(Protocol):
 class Chunk(Struct, frozen=True, eq=False):
     """The tokens of one sequence that one step computes.
 
-    A decode chunk has one token, the one last sampled at its seat. The host may not know it yet,
-    so `token_ids` is None and `positions` is a single number.
+    A decode chunk has the token last sampled at its seat, and then any drafts of those to come.
+    The host may not know them yet, so it has no `token_ids`, and no `positions` either.
     """
 
     id: int
@@ -51,12 +52,19 @@ class Chunk(Struct, frozen=True, eq=False):
     start: int
     end: int
     pages: tuple[int, ...]  # exactly those that hold tokens 0 to `end`
-    positions: np.ndarray | int
+    drift: int  # a decoded token's position, less its index
     sampling: Sampling | None  # None where the prompt goes on past this chunk
     guide: Guide | None = None
+    adapter: int = 0
+    drafts: tuple[int, ...] = ()  # if the host made them, and not a draft head
     token_ids: np.ndarray | None = None
+    positions: np.ndarray | None = None
     features: tuple[FeatureRows, ...] = ()
     history: History | None = None
+
+    @property
+    def drafted(self) -> int:
+        return self.end - self.start - 1 if self.token_ids is None else 0
 
 
 class StepPlan(Struct, frozen=True, eq=False):
@@ -112,3 +120,5 @@ class Gauges(Struct, frozen=True, array_like=True):
     feature_tokens_used: int = 0
     feature_tokens: int = 0
     preemptions: int = 0
+    drafted: int = 0
+    accepted: int = 0

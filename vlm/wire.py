@@ -1,13 +1,19 @@
-"""The socket between two of our processes, and the messages of the front and the worker.
+"""Starting another of our processes, the socket to it, and the messages that pass there.
 
 A frame is a msgpack header followed by the raw bytes of each array in it. Nothing is pickled.
 """
 
 import contextlib
+import logging
 import math
 import mmap
+import os
 import socket
 import struct
+import subprocess
+import sys
+from pathlib import Path
+from threading import Lock
 from typing import Any, Generic, TypeVar
 
 import msgspec
@@ -16,13 +22,15 @@ from msgspec import Struct
 
 from vlm.config import EngineConfig
 from vlm.inputs import Request
-from vlm.step import Gauges, Progress
+from vlm.step import Gauges, Progress, StepPlan
 
 
 class Open(Struct, tag=True):
     """Asks the worker to open its device. It answers with Device."""
 
     config: EngineConfig
+    rank: int = 0  # rank 0 opens the others, which do not answer
+    port: int = 0  # where they meet it
 
 
 class Device(Struct, tag=True):
@@ -50,7 +58,7 @@ class Ready(Struct, tag=True):
 
 
 class Failed(Struct, tag=True):
-    """In place of Device or Ready. The worker then exits."""
+    """In place of any other answer. The worker then exits."""
 
     reason: str
     callers_fault: bool = False
@@ -68,6 +76,12 @@ class Submit(Struct, tag=True):
 
 class Abort(Struct, tag=True):
     id: int
+
+
+class Step(Struct, tag=True):
+    """From rank 0 to the others."""
+
+    plan: StepPlan
 
 
 class Stepped(Struct, tag=True):
@@ -97,7 +111,7 @@ class Heard(Struct, tag=True):
     language: str
 
 
-ToWorker = Open | Load | Submit | Abort
+ToWorker = Open | Load | Submit | Abort | Step
 ToFront = Device | Ready | Failed | Stepped
 
 Incoming = TypeVar("Incoming")
@@ -105,11 +119,44 @@ _LENGTH = struct.Struct("<I")
 _SMALL = 1 << 17
 
 
+def spawn(module: str) -> tuple[subprocess.Popen[bytes], socket.socket]:
+    """Runs `python -m module FD LOG_LEVEL`, importing the same `vlm` as this process."""
+    ours, theirs = socket.socketpair()
+    environment = dict(os.environ, HF_HUB_DISABLE_TELEMETRY="1")
+    environment.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")
+    root = str(Path(__file__).parents[1])
+    paths = [path for path in sys.path if path not in ("", str(Path.cwd()))] + [root]
+    environment["PYTHONPATH"] = os.pathsep.join(paths)
+    level = logging.getLogger("vlm").getEffectiveLevel()
+    with theirs:
+        process = subprocess.Popen(
+            [sys.executable, "-P", "-m", module, str(theirs.fileno()), str(level)],
+            pass_fds=[theirs.fileno()],
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            stdout=2,  # stdout is for results
+            start_new_session=True,  # Ctrl-C is for the front to handle
+        )
+    return process, ours
+
+
+def cause_of_death(process: subprocess.Popen[bytes], who: str = "the worker") -> str:
+    """Of a process whose socket has closed."""
+    try:
+        code = process.wait(0.5)
+    except subprocess.TimeoutExpired:
+        process.kill()
+        return f"{who} stopped"
+    if code == -9:
+        return f"{who} was killed, perhaps because the machine ran out of memory"
+    return f"{who} stopped with exit status {code}"
+
+
 class Channel(Generic[Incoming]):
-    """One thread may send while another receives."""
+    """Any thread may send, while one receives."""
 
     def __init__(self, connection: socket.socket, incoming: Any) -> None:
-        self._socket = connection
+        self._socket, self._sending = connection, Lock()
         self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4 << 20)
         self._decoder: msgspec.msgpack.Decoder[Incoming] = msgspec.msgpack.Decoder(
             incoming, dec_hook=self._read_array
@@ -126,16 +173,17 @@ class Channel(Generic[Incoming]):
         header = msgspec.msgpack.encode(message, enc_hook=describe)
         # Every call must win back the interpreter's lock, so small arrays go out with the header.
         pieces: list[bytes | memoryview] = [_LENGTH.pack(len(header)), header]
-        for array in arrays:
-            raw = array.reshape(-1).view(np.uint8).data
-            if len(raw) < _SMALL:
-                pieces.append(raw)
-            else:
+        with self._sending:
+            for array in arrays:
+                raw = array.reshape(-1).view(np.uint8).data
+                if len(raw) < _SMALL:
+                    pieces.append(raw)
+                else:
+                    self._socket.sendall(b"".join(pieces))
+                    self._socket.sendall(raw)
+                    pieces = []
+            if pieces:
                 self._socket.sendall(b"".join(pieces))
-                self._socket.sendall(raw)
-                pieces = []
-        if pieces:
-            self._socket.sendall(b"".join(pieces))
 
     def receive(self) -> Incoming:
         """Raises EOFError once the other side has gone."""

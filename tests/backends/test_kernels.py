@@ -93,7 +93,9 @@ def batch(decodes, prefills, pages):
 
     def chunk(start, end):
         own = tuple(next(free) for _ in range(-(-end // 16)))
-        return Chunk(0, 0, start, end, own, 0, None, token_ids=np.zeros(end - start, np.int64))
+        return Chunk(
+            0, 0, start, end, own, 0, None, token_ids=np.zeros(end - start, np.int64), positions=0
+        )
 
     return lay_out([chunk(n - 1, n) for n in decodes], [chunk(*each) for each in prefills], 16)[1]
 

@@ -107,9 +107,7 @@ def test_a_dead_process_is_replaced(monkeypatch):
 
 
 def test_its_process_ends_with_the_front():
-    script = (
-        "from vlm.engine.link import spawn; kept = spawn('vlm.runtime.whisper'); print(); input()"
-    )
+    script = "from vlm.wire import spawn; kept = spawn('vlm.runtime.whisper'); print(); input()"
     pipe = subprocess.PIPE
     with subprocess.Popen([sys.executable, "-uc", script], stdin=pipe, stdout=pipe) as front:
         front.stdout.readline()

@@ -15,6 +15,7 @@ from vlm.config import EngineConfig, Tuning
 from vlm.engine import hub
 from vlm.runtime.sizing import choose_sizes
 from vlm.runtime.worker import load_model
+from vlm.wire import Load
 
 
 @pytest.fixture
@@ -24,7 +25,7 @@ def folder(tiny_qwen, tmp_path):
 
 def load(folder, **settings):
     config = EngineConfig(dtype="float32", **settings)
-    backend, model = load_model(torch.device("cpu"), config, Checkpoint(folder))
+    backend, model = load_model(torch.device("cpu"), config, Load(str(folder), []))
     return model, choose_sizes(backend, config, model)
 
 
@@ -48,7 +49,7 @@ def test_one_file_loads_as_its_shards_do(tiny_qwen, folder):
     assert len(Checkpoint(tiny_qwen).shards) > 2
     edit_tensors(folder, lambda t: t.update({"visual.rotary.inv_freq": torch.zeros(2)}))
     one, many = load(folder)[0], load(tiny_qwen)[0]
-    assert torch.equal(one.decoder.head.weight, many.decoder.head.weight)
+    assert torch.equal(one.decoder.head.linear.weight, many.decoder.head.linear.weight)
 
 
 @pytest.mark.parametrize(
@@ -103,7 +104,7 @@ def test_random_weights_need_no_shards(folder):
     for path in folder.glob("*.safetensors*"):
         path.unlink()
     decoder = load(folder, random_weights=True)[0].decoder
-    assert decoder.head.weight.std() == pytest.approx(0.02, rel=0.1)
+    assert decoder.head.linear.weight.std() == pytest.approx(0.02, rel=0.1)
     assert decoder.norm.weight.mean() == pytest.approx(1, rel=0.1)
 
 

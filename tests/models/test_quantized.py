@@ -21,6 +21,7 @@ from vlm.engine.frontend import Frontend
 from vlm.errors import LoadError
 from vlm.models.loader import audit
 from vlm.runtime.worker import load_model
+from vlm.wire import Load
 
 CPU = torch.device("cpu")
 
@@ -166,7 +167,7 @@ def test_other_schemes_are_refused_by_name_before_any_weights(tmp_path, fields, 
 def test_codes_never_pass_for_weights(tmp_path):
     folder = quantize(backbone(tmp_path), "block")
     with pytest.raises(LoadError, match="already block-wise FP8"):
-        load_model(CPU, EngineConfig(quantization="fp8"), Checkpoint(folder))
+        load_model(CPU, EngineConfig(quantization="fp8"), Load(str(folder), []))
     rewrite(folder, lambda tensors: tensors.pop("model.layers.1.mlp.up_proj.weight_scale_inv"))
     with pytest.raises(LoadError, match=r"1\.mlp\.up_proj\.weight is torch\.float8"):
         Rig(folder)
@@ -176,7 +177,7 @@ def test_codes_never_pass_for_weights(tmp_path):
 def test_random_weights_are_packed_and_counted_as_packed(tmp_path, scheme):
     folder = write_config(tmp_path, "mistral", quantization_config=CONFIGS[scheme])
     config = EngineConfig(dtype="bfloat16", random_weights=True)
-    decoder = load_model(CPU, config, Checkpoint(folder))[1].decoder
+    decoder = load_model(CPU, config, Load(str(folder), []))[1].decoder
     size = 2 * (2 * 384 + 7) * 96  # the embeddings, the head and the norms
     for layer in decoder.layers:
         for linear in layer.attention.qkv, layer.attention.out, layer.mlp.gate_up, layer.mlp.down:

@@ -123,7 +123,7 @@ def test_the_layout_that_transformers_saves(tmp_path, rig, processor, oracle):
 def test_a_tied_head(tmp_path, processor):
     folder = write_qwen2_5_vl(tmp_path, tie_word_embeddings=True)
     rig, oracle = Rig(folder), AutoModelForImageTextToText.from_pretrained(folder)
-    assert rig.model.decoder.head.weight is rig.model.decoder.embeddings
+    assert rig.model.decoder.head.linear.weight is rig.model.decoder.embedding.table
     job, _, logits = expected(rig, processor, oracle, CONVERSATIONS["tall"])
     assert (rig.run(job)[0].logits - logits).abs().max() < 1e-3
 
@@ -132,7 +132,7 @@ def test_an_item_larger_than_one_pass_of_the_tower(rig):
     item = rig.prepare([user(scene(140, 84))]).prompt.items[0]
     frames = np.stack([np.asarray(scene(140, 84, seed)) for seed in range(10)])
     clip = replace(item, grid=(5, *item.grid[1:]), tokens=5 * item.tokens, data=frames)
-    features = type(rig.runner.features)(rig.model.tower, batch_tokens=2 * item.tokens)
+    features = type(rig.runner.features)(rig.backend, rig.model, batch_tokens=2 * item.tokens)
     features.encode([clip])
     assert torch.allclose(features._held[clip.digest], rig.model.tower([clip]), atol=1e-4)
 

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from vlm.inputs import MediaItem, Prompt, Request, Sampling, Span
+from vlm.scheduler.drafting import Speculation
 from vlm.scheduler.scheduler import Budgets, Scheduler
 from vlm.step import SCRATCH_PAGE, StepResult
 
@@ -19,7 +20,7 @@ def fold(state, token):
 
 
 def next_token(state):
-    return state % 23
+    return min(state % 23, 12)  # it often repeats itself, so that some n-gram drafts are right
 
 
 def make_prompt(pieces):
@@ -60,7 +61,11 @@ class Device:
 
     def run(self, plan):
         budgets, size = self.budgets, self.budgets.page_size
-        assert sum(c.end - c.start for c in plan.chunks) <= max(budgets.step_tokens, budgets.seats)
+        rows = sum(c.end - c.start for c in plan.chunks)
+        if any(chunk.drafted for chunk in plan.chunks):
+            assert rows <= budgets.speculation.rows and not plan.prefills
+        else:
+            assert rows <= max(budgets.step_tokens, budgets.seats)
         assert len({chunk.seat for chunk in plan.chunks}) == len(plan.chunks)
         for digest in plan.evict:
             del self.features[digest]
@@ -74,9 +79,12 @@ class Device:
         tokens = {}
         for chunk in plan.chunks:
             assert len(chunk.pages) == -(-chunk.end // size) and SCRATCH_PAGE not in chunk.pages
-            assert np.array_equal(np.ravel(chunk.positions)[-1:], [chunk.end - 1])
-            decodes = chunk.token_ids is None
-            inputs = [self.last_tokens[chunk.seat]] if decodes else chunk.token_ids.tolist()
+            if chunk.token_ids is None:
+                assert chunk.drift == 0
+                inputs = [self.last_tokens[chunk.seat], *chunk.drafts]
+            else:
+                assert chunk.positions[0].tolist() == list(range(chunk.start, chunk.end))
+                inputs = chunk.token_ids.tolist()
             for rows in chunk.features:
                 assert rows.first_row + rows.length <= self.features[rows.digest]
                 for i in range(rows.length):
@@ -87,11 +95,18 @@ class Device:
                 token, held = self.slots[slot]
                 state = fold(state, token)
                 assert held == state
-            for slot, token in zip(slots[chunk.start :], inputs, strict=True):
-                self.slots[slot] = token, (state := fold(state, token))
+            sampled = []
+            for i, slot in enumerate(slots[chunk.start :]):
+                if i == len(inputs):  # a draft head's turn, and it is mostly right
+                    assert budgets.speculation.head
+                    inputs.append(sampled[-1] + (state % 5 == 0))
+                self.slots[slot] = inputs[i], (state := fold(state, inputs[i]))
+                sampled.append(next_token(state))
             if chunk.sampling:
-                self.last_tokens[chunk.seat] = next_token(state)
-                tokens[chunk.id] = [next_token(state)]
+                kept = tokens[chunk.id] = [sampled[-1 - chunk.drafted]]
+                while len(kept) <= chunk.drafted and inputs[len(kept)] == kept[-1]:
+                    kept.append(sampled[len(kept)])
+                self.last_tokens[chunk.seat] = kept[-1]
         return StepResult(tokens)
 
 
@@ -113,7 +128,7 @@ def random_request(rng, request_id, capacity):
             return Request(request_id, prompt, Sampling(limit, frozenset([STOP])))
 
 
-def simulate(seed):
+def simulate(seed, speculation):
     rng = random.Random(seed)
     size, tokens = rng.choice([1, 2, 4]), rng.choice([24, 40, 120])
     budgets = Budgets(
@@ -123,6 +138,7 @@ def simulate(seed):
         step_tokens=rng.choice([3, 8, 32]),
         encode_tokens=rng.choice([1, 16]),
         feature_tokens=rng.choice([12, 17, 40]),
+        speculation=speculation,
     )
     scheduler, device, overlap = Scheduler(budgets), Device(budgets), rng.choice([0, 0.5, 1])
     requests = [random_request(rng, i, tokens) for i in range(30)]
@@ -164,13 +180,17 @@ def simulate(seed):
         expected, output = brute_force(request), outputs[request.id]
         assert output == (expected if request.id in ended else expected[: len(output)])
     assert_empty(scheduler)
-    return scheduler.preemptions, len(cut), len(ended)
+    drafts = (scheduler.accepted, scheduler.drafted - scheduler.accepted) if speculation else ()
+    return scheduler.preemptions, len(cut), len(ended), *drafts
 
 
-@pytest.mark.parametrize("batch", range(4))
-def test_random_workloads(batch):
-    totals = np.sum([simulate(seed) for seed in range(100 * batch, 100 * batch + 100)], axis=0)
-    assert totals.min() > 50, "preemption, aborts and plain endings must all have been tried"
+@pytest.mark.parametrize(
+    ("first", "speculation"),
+    [(0, None), (200, Speculation(9, True, 0.5)), (400, Speculation(12, False, 0))],
+)
+def test_random_workloads(first, speculation):
+    totals = np.sum([simulate(seed, speculation) for seed in range(first, first + 200)], axis=0)
+    assert totals.min() > 20, "preemption, aborts, endings and drafts must all have been tried"
 
 
 class TestCaches:

@@ -66,14 +66,16 @@ class Drawn:
     def shape(self, name):
         return next((shape for end, shape in self.layout.items() if name.endswith(end)), None)
 
-    def read(self, name, shape, backend):
+    def read(self, name, shape, backend, index):
+        if name in self.tensors:
+            return self.tensors[name][index].clone()
         noise = torch.randn(shape, generator=self._random)
         if len(shape) == 1:
             noise = 0.2 * noise + name.endswith("weight")
         elif not any(table in name for table in ("embed_tokens", "pos")):
             noise *= 1.2 * (shape[1] if self.shape(name) else math.prod(shape[1:])) ** -0.5
         self.tensors[name] = noise
-        return noise.clone()
+        return noise[index].clone()
 
 
 def finish(folder, config, template, layout=(), **files):

@@ -18,7 +18,8 @@ from vlm.backends import Backend
 from vlm.backends.types import PagedLayout
 from vlm.checkpoint import Checkpoint
 from vlm.llm.batch import ForwardBatch
-from vlm.models.loader import StoredTensors, build
+from vlm.models.loader import build
+from vlm.models.sources import StoredTensors
 
 QUESTIONS = ["Describe this picture in detail.", "What text or objects can you see? List them."]
 VARIANTS = {  # dtype, FP8 weights, FP8 cache
@@ -50,7 +51,7 @@ def predictions(backend, decoder, ids, features, count):
     ]
     attend, slots = backend.paged_attention(shape, rows).plan(layout), torch.arange(rows)
     batch = ForwardBatch(ids[:-1], slots.expand(3, -1), slots, caches, attend, features)
-    return decoder.head(decoder(batch)[-count:]).float().log_softmax(-1)
+    return decoder.head(decoder(batch)[0][-count:]).float().log_softmax(-1)
 
 
 @torch.inference_mode()

@@ -13,40 +13,62 @@ from vlm.config import EngineConfig, Tuning
 from vlm.engine.frontend import Frontend
 from vlm.inputs import Request
 from vlm.processors.media.policy import MediaPolicy
+from vlm.runtime.guides import Guides
 from vlm.runtime.loop import Loop
 from vlm.runtime.runner import Runner
 from vlm.runtime.sizing import choose_sizes
 from vlm.runtime.worker import describe, load_model
 from vlm.scheduler.scheduler import Scheduler
+from vlm.wire import Load
 
 
 class Rig:
     def __init__(
-        self, folder, device="cpu", dtype="float32", overlap=False, seats=8, length=None, **tuning
+        self,
+        folder,
+        device="cpu",
+        dtype="float32",
+        overlap=False,
+        seats=8,
+        length=None,
+        draft=None,
+        adapters=(),
+        **tuning,
     ):
-        """With `overlap` no result is ready before it is waited for, as on a busy GPU."""
+        """With `overlap` no result is ready before it is waited for, as on a busy GPU.
+
+        `adapters` are folders, and a request's `model` is the name of one.
+        """
         config = EngineConfig(
-            dtype=dtype, max_running=seats, max_model_len=length, tuning=Tuning(**tuning)
+            dtype=dtype,
+            max_running=seats,
+            max_model_len=length,
+            draft_model=draft and str(draft),
+            tuning=Tuning(**tuning),
         )
         checkpoint = Checkpoint(folder)
+        load = Load(str(folder), [], config.eagle, {each.name: str(each) for each in adapters})
         with torch.inference_mode():
-            self.backend, self.model = load_model(open_device(device), config, checkpoint)
+            self.backend, self.model = load_model(open_device(device), config, load)
             sizes = choose_sizes(self.backend, config, self.model)
             self.runner = Runner(self.backend, self.model, sizes)
         self.scheduler = Scheduler(sizes.budgets)
         self.loop = Loop(self.scheduler, self.runner, self._report)
         self.frontend = Frontend(checkpoint)
         self.limits = describe(self.backend, config, self.model, sizes)
-        self.intake = self.frontend.intake(self.limits, MediaPolicy(), gpu=True)
-        self.progress, self.logits, self.plans = defaultdict(list), defaultdict(list), []
+        models = ("base", *load.adapters)
+        self.intake = self.frontend.intake(self.limits, MediaPolicy(), gpu=True, models=models)
+        self.progress, self.logits, self.plans = defaultdict(list), defaultdict(dict), []
         self._ids = itertools.count()
 
         sample, download = self.runner.sample, self.backend.download
 
         def spy(plan, logits):
             self.plans.append(plan)
-            for chunk, row in zip((c for c in plan.chunks if c.sampling), logits, strict=False):
-                self.logits[chunk.id].append(row.float().clone())
+            rows = iter(logits.float().clone())
+            for chunk in (chunk for chunk in plan.chunks if chunk.sampling):
+                for index in range(chunk.end - chunk.drafted, chunk.end + 1):
+                    self.logits[chunk.id][index] = next(rows)  # in place of a rejected draft's
             return sample(plan, logits)
 
         self.runner.sample = spy
@@ -61,7 +83,7 @@ class Rig:
 
     def add(self, job):
         request = Request(next(self._ids), job.prompt, job.sampling)
-        self.scheduler.add(request)
+        self.scheduler.add(request, job.sampling.grammar and self._guide(job.sampling))
         return request.id
 
     @torch.inference_mode()
@@ -78,8 +100,13 @@ class Rig:
     def result(self, request_id):
         steps = self.progress[request_id]
         tokens = [token for step in steps for token in step.tokens]
-        logits = torch.stack(self.logits[request_id][: len(tokens)]).cpu() if tokens else None
+        rows = list(self.logits[request_id].values())[: len(tokens)]
+        logits = torch.stack(rows).cpu() if tokens else None
         return SimpleNamespace(tokens=tokens, logits=logits, last=steps[-1])
+
+    def _guide(self, sampling):
+        guides = Guides(self.frontend.tokenizer, self.limits.vocab_size, sampling.stop_ids)
+        return guides.start(sampling.grammar)
 
     def _report(self, progress):
         for each in progress:

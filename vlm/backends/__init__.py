@@ -5,6 +5,7 @@ import logging
 import torch
 
 from vlm.backends.cpu import CpuBackend
+from vlm.backends.group import ALONE, Group
 from vlm.backends.reference.backend import Backend
 from vlm.errors import LoadError
 
@@ -13,7 +14,8 @@ __all__ = ["Backend", "open_backend", "open_device"]
 log = logging.getLogger("vlm")
 
 
-def open_device(name: str) -> torch.device:
+def open_device(name: str, group: Group = ALONE) -> torch.device:
+    """The ranks of a group take consecutive GPUs, from the one named."""
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     kind, _, index = name.partition(":")
@@ -23,7 +25,12 @@ def open_device(name: str) -> torch.device:
         raise LoadError(f"unknown device {name!r}; use auto, cpu, cuda or cuda:N")
     if int(index or 0) >= (count := torch.cuda.device_count()):
         raise LoadError(f"there is no device {name!r}: torch sees {count} NVIDIA GPUs")
-    device = torch.device("cuda", int(index or 0))
+    if int(index or 0) + group.size > count:
+        raise LoadError(
+            f"tensor_parallel is {group.size}, but from {name!r} on "
+            f"torch sees {count - int(index or 0)} NVIDIA GPUs"
+        )
+    device = torch.device("cuda", int(index or 0) + group.rank)
     torch.cuda.set_device(device)
     return device
 
@@ -35,17 +42,22 @@ def open_backend(
     parameters: int,
     quantization: str | None = None,
     cache_dtype: str = "auto",
+    group: Group = ALONE,
 ) -> Backend:
     """`stored` is the checkpoint's dtype, which with its size decides what "auto" means."""
-    backend = _backend(device, dtype, stored, parameters)
+    backend = _backend(device, dtype, stored, parameters, group)
+    backend.group = group
     backend.use_fp8(quantization == "fp8", cache_dtype == "fp8")
     return backend
 
 
-def _backend(device: torch.device, dtype: str, stored: str, parameters: int) -> Backend:
+def _backend(
+    device: torch.device, dtype: str, stored: str, parameters: int, group: Group
+) -> Backend:
     if device.type == "cpu":
         if dtype == "auto":
-            fits = 4.5 * parameters < Backend(device, torch.float32).free_memory()
+            free = Backend(device, torch.float32).free_memory() // group.size
+            fits = group.least(int(4.5 * parameters < free), device)
             dtype = "float32" if fits and not _cpu_has_bfloat16() else "bfloat16"
         x86 = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
         return (CpuBackend if x86 else Backend)(device, getattr(torch, dtype))

@@ -3,13 +3,15 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 FP8, FP8_MAX = torch.float8_e4m3fn, 448.0
+
+Result = TypeVar("Result")
 
 # (queries [rows, heads, head_dim], one layer's cache) -> [rows, heads, value_dim]
 AttendPaged = Callable[[Tensor, Tensor], Tensor]

@@ -2,15 +2,9 @@
 
 import asyncio
 import contextlib
-import logging
-import os
-import socket
-import subprocess
-import sys
 import time
 from collections import OrderedDict
 from collections.abc import Sequence
-from pathlib import Path
 from queue import SimpleQueue
 from threading import Event, Lock, Thread
 from typing import TypeVar
@@ -23,32 +17,11 @@ from vlm.errors import EngineError, InvalidInput, LoadError
 from vlm.inputs import Request
 from vlm.processors.base import LazyItem
 from vlm.step import Gauges, Progress
-from vlm.wire import Abort, Channel, Failed, Stepped, Submit, ToFront
+from vlm.wire import Abort, Channel, Failed, Stepped, Submit, ToFront, cause_of_death, spawn
 
 _HELD_BYTES = 512 << 20  # of decoded media that the worker keeps for repeated requests
 
 Answer = TypeVar("Answer")
-
-
-def spawn(module: str) -> tuple["subprocess.Popen[bytes]", socket.socket]:
-    """Runs `python -m module FD LOG_LEVEL`, importing the same `vlm` as this process."""
-    ours, theirs = socket.socketpair()
-    environment = dict(os.environ, HF_HUB_DISABLE_TELEMETRY="1")
-    environment.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")
-    root = str(Path(__file__).parents[2])
-    paths = [path for path in sys.path if path not in ("", str(Path.cwd()))] + [root]
-    environment["PYTHONPATH"] = os.pathsep.join(paths)
-    level = logging.getLogger("vlm").getEffectiveLevel()
-    with theirs:
-        process = subprocess.Popen(
-            [sys.executable, "-P", "-m", module, str(theirs.fileno()), str(level)],
-            pass_fds=[theirs.fileno()],
-            env=environment,
-            stdin=subprocess.DEVNULL,
-            stdout=2,  # stdout is for results
-            start_new_session=True,  # Ctrl-C is for the front to handle
-        )
-    return process, ours
 
 
 class Mailbox:
@@ -99,7 +72,9 @@ class Link:
         try:
             answer = self._channel.receive()
         except EOFError:
-            raise LoadError(f"{self._cause_of_death()} while the model was loading") from None
+            raise LoadError(
+                f"{cause_of_death(self._process)} while the model was loading"
+            ) from None
         if isinstance(answer, Failed):
             raise LoadError(answer.reason)
         assert isinstance(answer, kind)
@@ -173,10 +148,12 @@ class Link:
             while isinstance(message := self._channel.receive(), Stepped):
                 self.gauges, self._heard_at = message.gauges, time.monotonic()
                 self._deliver(pacer.due(message.progress, self._heard_at))
+            if isinstance(message, Failed):
+                self.failure = self.failure or message.reason
         except EOFError:
             pass
         finally:
-            failure = self.failure or self._cause_of_death()
+            failure = self.failure or cause_of_death(self._process)
             with self._lock:
                 self.failure = failure
             self._outbox.put(None)
@@ -197,16 +174,6 @@ class Link:
             except RuntimeError:  # the loop has closed, so nobody is listening
                 for _, each in mail:
                     self.abort(each.id)
-
-    def _cause_of_death(self) -> str:
-        try:
-            code = self._process.wait(0.5)
-        except subprocess.TimeoutExpired:
-            self._process.kill()
-            return "the worker stopped"
-        if code == -9:
-            return "the worker was killed, perhaps because the machine ran out of memory"
-        return f"the worker stopped with exit status {code}"
 
 
 def _put_all(mail: list[tuple[Mailbox, Progress]]) -> None:

@@ -14,11 +14,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from vlm.engine import hub
-from vlm.engine.link import spawn
 from vlm.errors import EngineError, InvalidInput, LoadError
 from vlm.processors.media.sound import Sound
 from vlm.processors.media.speech import utterances
-from vlm.wire import Channel, Failed, Hear, Heard, Segment
+from vlm.wire import Channel, Failed, Hear, Heard, Segment, spawn
 
 log = logging.getLogger("vlm")
 

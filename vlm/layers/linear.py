@@ -1,7 +1,7 @@
 """Linear layers."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
@@ -10,6 +10,7 @@ from torch import Tensor
 from vlm.backends import Backend
 from vlm.backends.reference.quantized import join, restore
 from vlm.backends.types import Matrix, Quantized, Rows, Scaled
+from vlm.layers.lora import LowRank
 from vlm.layers.weights import Weights
 
 
@@ -19,11 +20,16 @@ class Linear:
     weight: Matrix  # [outputs, inputs]
     bias: Tensor | None = None
     scales: Tensor | None = None  # [outputs, 1], if the weight is FP8
+    low: LowRank | None = None
 
     @staticmethod
     def load(weights: Weights, inputs: int, outputs: int, bias: bool) -> "Linear":
+        """The sizes are those of the whole layer, however `weights` cuts it."""
         matrix = weights.matrix("weight", outputs, inputs)
-        return Linear(weights.backend, matrix, weights.take("bias", outputs) if bias else None)
+        added = weights.take("bias", outputs)[weights.outputs] if bias else None
+        if weights.inputs.start:  # the rank that has the first inputs adds it
+            added = None
+        return Linear(weights.backend, matrix, added, low=LowRank.load(weights, inputs, outputs))
 
     @staticmethod
     def fused(weights: Weights, inputs: int, outputs: Mapping[str, int], bias: bool) -> "Linear":
@@ -35,10 +41,11 @@ class Linear:
     def stack(parts: list["Linear"]) -> "Linear":
         backend, given = parts[0].backend, [x.bias for x in parts if x.bias is not None]
         matrix = join([part.weight for part in parts], backend.dtype)
+        low = LowRank.stack([part.low for part in parts], [len(part.weight) for part in parts])
         if not given:
-            return Linear(backend, matrix)
+            return Linear(backend, matrix, low=low)
         biases = [given[0].new_zeros(len(x.weight)) if x.bias is None else x.bias for x in parts]
-        return Linear(backend, matrix, torch.cat(biases))
+        return Linear(backend, matrix, torch.cat(biases), low=low)
 
     @staticmethod
     def from_convolution(weights: Weights, shape: tuple[int, ...], bias: bool) -> "Linear":
@@ -46,28 +53,29 @@ class Linear:
         matrix = weights.take("weight", *shape).flatten(1)
         return Linear(weights.backend, matrix, weights.take("bias", shape[0]) if bias else None)
 
-    def halves(self) -> list["Linear"]:
-        biases = (None, None) if self.bias is None else self.bias.chunk(2)
-        half = len(self.weight) // 2
-        weights = self.weight[:half], self.weight[half:]
-        return [Linear(self.backend, *x) for x in zip(weights, biases, strict=True)]
-
     def padded(self, inputs: int = 0, outputs: int = 0) -> "Linear":
         """With this many more inputs that are ignored, and outputs that are zero."""
         if not inputs and not outputs:
             return self
         bias = None if self.bias is None else F.pad(self.bias, (0, outputs))
-        weight = restore(self.weight, self.backend.dtype)
-        return Linear(self.backend, F.pad(weight, (0, inputs, 0, outputs)), bias)
+        weight = F.pad(restore(self.weight, self.backend.dtype), (0, inputs, 0, outputs))
+        return Linear(self.backend, weight, bias, low=self.low and self.low.padded(inputs, outputs))
 
     def quantized(self) -> "Linear":
         """In FP8 if the backend asks for that, unless tensor cores cannot take its sizes."""
         if not self.backend.fp8_weights or any(size % 16 for size in self.weight.shape):
             return self
         weight = self.backend.quantize(restore(self.weight, self.backend.dtype))
-        return Linear(self.backend, weight.values, self.bias, weight.scales)
+        return replace(self, weight=weight.values, scales=weight.scales)
 
-    def __call__(self, x: Rows) -> Tensor:
+    def __call__(self, x: Rows, adapters: Tensor | None = None) -> Tensor:
+        """`adapters` has each row's, wherever any is loaded."""
+        if self.low is None:
+            return self._product(x)
+        assert isinstance(x, Tensor)
+        return self.low.add(self._product(x), x, adapters)
+
+    def _product(self, x: Rows) -> Tensor:
         if isinstance(self.weight, Quantized):
             assert isinstance(x, Tensor)
             return self.backend.linear_quantized(x, self.weight, self.bias, gated=False)
@@ -77,7 +85,7 @@ class Linear:
         return self.backend.linear(x, self.weight, self.bias)
 
     def gated(self, x: Rows) -> Rows:
-        """SiLU of the first half of the outputs, times the second half."""
+        """SiLU of the first half of the outputs, times the second half. It takes no adapters."""
         if isinstance(self.weight, Quantized):
             assert isinstance(x, Tensor)
             return self.backend.linear_quantized(x, self.weight, self.bias, gated=True)

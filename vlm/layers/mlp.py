@@ -8,7 +8,7 @@ from vlm.backends.reference.backend import ACTIVATIONS
 from vlm.backends.types import Rows
 from vlm.errors import LoadError
 from vlm.layers.linear import Linear
-from vlm.layers.weights import Weights
+from vlm.layers.weights import ALL, Weights, halves
 
 # Tensor cores run at half speed on a width such as 3420, so it is padded with zeros.
 _ALIGNMENT = 64
@@ -20,23 +20,26 @@ class GatedMLP:
     down: Linear
 
     @staticmethod
-    def load(weights: Weights, width: int, inner: int, bias: bool) -> "GatedMLP":
+    def load(weights: Weights, width: int, inner: int, bias: bool, own: slice = ALL) -> "GatedMLP":
+        """`own` is this rank's share of the inner width."""
         if weights.has("gate_up_proj"):
-            halves = Linear.load(weights / "gate_up_proj", width, 2 * inner, bias).halves()
+            scopes = [weights.cut(outputs=half) / "gate_up_proj" for half in halves(own, inner)]
+            first = [Linear.load(scope, width, 2 * inner, bias) for scope in scopes]
         else:
-            halves = [
-                Linear.load(weights / x, width, inner, bias) for x in ("gate_proj", "up_proj")
-            ]
-        down = Linear.load(weights / "down_proj", inner, width, bias)
-        plain = all(isinstance(x.weight, Tensor) for x in (*halves, down))
-        spare = -inner % _ALIGNMENT if plain else 0
+            scopes = [weights.cut(outputs=own) / name for name in ("gate_proj", "up_proj")]
+            first = [Linear.load(scope, width, inner, bias) for scope in scopes]
+        down = Linear.load(weights.cut(inputs=own) / "down_proj", inner, width, bias)
+        plain = all(isinstance(x.weight, Tensor) for x in (*first, down))
+        spare = -down.weight.shape[1] % _ALIGNMENT if plain else 0
         down = down.padded(inputs=spare)
-        return GatedMLP(Linear.stack([half.padded(outputs=spare) for half in halves]), down)
+        return GatedMLP(Linear.stack([half.padded(outputs=spare) for half in first]), down)
 
     def quantized(self) -> "GatedMLP":
         return GatedMLP(self.gate_up.quantized(), self.down.quantized())
 
-    def __call__(self, x: Rows) -> Tensor:
+    def __call__(self, x: Rows, adapters: Tensor | None = None) -> Tensor:
+        if self.gate_up.low or self.down.low:
+            return self.down(self.down.backend.gate(self.gate_up(x, adapters)), adapters)
         return self.down(self.gate_up.gated(x))
 
 

@@ -35,6 +35,6 @@ class Norm:
 
     def feed(self, linear: Linear, x: Tensor, residual: Tensor | None) -> tuple[Rows, Tensor]:
         """Like `add`, in the form that `linear` takes fastest."""
-        if linear.scales is None or self.bias is not None:
+        if linear.scales is None or linear.low or self.bias is not None:
             return self.add(x, residual)
         return self.backend.norm_fp8(x, residual, self.weight, self.eps)

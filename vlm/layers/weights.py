@@ -1,6 +1,7 @@
 """How layers get their tensors: each takes what it needs, by its name in the checkpoint."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 import torch
@@ -8,6 +9,9 @@ from torch import Tensor
 
 from vlm.backends import Backend
 from vlm.backends.types import Matrix, Quantized
+
+Index = tuple[slice, ...]  # into a stored tensor; () is all of it
+ALL = slice(None)
 
 
 class TensorSource(Protocol):
@@ -20,13 +24,18 @@ class TensorSource(Protocol):
     def skip(self, prefix: str) -> None:
         """The tensors under this prefix, if any, are left unused on purpose."""
 
-    def read(self, name: str, shape: tuple[int, ...], backend: Backend) -> Tensor:
-        """On the backend's device and in its dtype. Raises LoadError for another shape."""
+    def read(self, name: str, shape: tuple[int, ...], backend: Backend, index: Index) -> Tensor:
+        """On the backend's device and in its dtype. Raises LoadError for another whole shape."""
 
     def read_packed(
-        self, name: str, shape: tuple[int, ...], backend: Backend, transposed: bool
+        self, name: str, shape: tuple[int, ...], backend: Backend, index: Index, transposed: bool
     ) -> Quantized | None:
         """None unless the matrix is quantized. `read` gives such a matrix restored."""
+
+
+class Adapter(Protocol):
+    def pair(self, prefix: str, inputs: int, outputs: int) -> tuple[Tensor, Tensor] | None:
+        """[rank, inputs] and [outputs, rank] on the host, whose product it adds to that layer."""
 
 
 @dataclass(frozen=True)
@@ -37,9 +46,17 @@ class Weights:
     backend: Backend
     prefix: str = ""
     packed: bool = False  # whether `matrix` leaves quantized weights as they are
+    adapters: Sequence[Adapter] = ()
+    # This rank's part of each matrix
+    outputs: slice = field(default_factory=lambda: ALL)
+    inputs: slice = field(default_factory=lambda: ALL)
 
     def __truediv__(self, name: str | int) -> "Weights":
         return replace(self, prefix=f"{self.prefix}{name}.")
+
+    def cut(self, outputs: slice = ALL, inputs: slice = ALL) -> "Weights":
+        """Where inputs are cut, a layer's results must be summed over the ranks."""
+        return replace(self, outputs=outputs, inputs=inputs)
 
     def has(self, name: str) -> bool:
         return self.source.has(self.prefix + name)
@@ -50,20 +67,41 @@ class Weights:
     def skip(self) -> None:
         self.source.skip(self.prefix)
 
-    def in_float32(self) -> "Weights":
-        return Weights(self.source, Backend(self.backend.device, torch.float32), self.prefix)
+    def in_dtype(self, dtype: torch.dtype) -> "Weights":
+        return Weights(self.source, Backend(self.backend.device, dtype), self.prefix)
 
     def either(self, *names: str) -> "Weights":
         """Goes down the first name that is stored, or else the last: layouts differ."""
         return self / next((name for name in names if self.has(name)), names[-1])
 
     def take(self, name: str, *shape: int) -> Tensor:
-        return self.source.read(self.prefix + name, shape, self.backend)
+        """Whole, whatever the cut."""
+        return self.source.read(self.prefix + name, shape, self.backend, ())
 
     def matrix(self, name: str, *shape: int, transposed: bool = False) -> Matrix:
         """With its inputs last. `shape` is as stored, where if `transposed` they are not."""
-        whole = self.prefix + name
-        if self.packed and (x := self.source.read_packed(whole, shape, self.backend, transposed)):
-            return x
-        plain = self.take(name, *shape)
-        return plain.mT.contiguous() if transposed else plain
+        asked = self.prefix + name, shape, self.backend, self._index(shape, transposed)
+        packed = self.source.read_packed(*asked, transposed) if self.packed else None
+        return packed or self.plain(name, *shape, transposed=transposed)
+
+    def plain(self, name: str, *shape: int, transposed: bool = False) -> Tensor:
+        """Like `matrix`, but never packed."""
+        index = self._index(shape, transposed)
+        matrix = self.source.read(self.prefix + name, shape, self.backend, index)
+        return matrix.mT.contiguous() if transposed else matrix
+
+    def _index(self, shape: tuple[int, ...], transposed: bool) -> Index:
+        last = (self.inputs, self.outputs) if transposed else (self.outputs, self.inputs)
+        return (ALL,) * (len(shape) - 2) + last
+
+
+def shape_of(shape: tuple[int, ...], index: Index) -> tuple[int, ...]:
+    """What is left of a shape."""
+    cuts = index or (ALL,) * len(shape)
+    return tuple(len(range(size)[cut]) for size, cut in zip(shape, cuts, strict=True))
+
+
+def halves(own: slice, inner: int) -> list[slice]:
+    """The same run in each half of a fused gate and up projection."""
+    first, last, _ = own.indices(inner)
+    return [slice(first, last), slice(inner + first, inner + last)]

@@ -1,13 +1,16 @@
-"""The decoder's two kinds of attention over the paged cache."""
+"""The decoder's two kinds of attention over the paged cache.
 
-from dataclasses import replace
+Each has two halves: `store` writes the rows' keys and values and returns their queries, and
+`output` takes what those attended to. A rank has its own heads, and gives its part of the sum.
+"""
 
 import torch
 from torch import Tensor
 
-from vlm.backends.types import FP8, Angles, AttendPaged, AttentionShape, Rows
+from vlm.backends.types import FP8, Angles, Rows
 from vlm.errors import LoadError
 from vlm.layers.linear import Linear
+from vlm.layers.lora import LowRank
 from vlm.layers.norm import Norm
 from vlm.layers.weights import Weights
 from vlm.llm.config import DecoderConfig, LatentConfig
@@ -18,38 +21,47 @@ _LATENT_EPS = 1e-6  # whatever the config says
 class Attention:
     """With grouped queries."""
 
-    def __init__(self, config: DecoderConfig, weights: Weights) -> None:
-        shape = config.attention
-        queries, keys = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
-        sizes = {"q_proj": queries, "k_proj": keys, "v_proj": keys}
-        self.qkv = Linear.fused(weights, config.width, sizes, config.qkv_bias).quantized()
-        self.out = Linear.load(
-            weights / "o_proj", queries, config.width, config.out_bias
-        ).quantized()
-        self._backend, self._head_dim, self._eps = weights.backend, shape.head_dim, config.norm_eps
+    def __init__(self, config: DecoderConfig, weights: Weights, inputs: int) -> None:
+        group, whole, dim = weights.backend.group, config.attention, config.attention.head_dim
+        shape = config.attention_share(group.size)
+        first, first_kv = group.rank * shape.heads, group.rank * whole.kv_heads // group.size
+
+        def project(name: str, own: slice, heads: int) -> Linear:
+            scope = weights.cut(outputs=own) / name
+            return Linear.load(scope, inputs, heads * dim, config.qkv_bias)
+
+        own, own_kv = _rows(first, shape.heads, dim), _rows(first_kv, shape.kv_heads, dim)
+        kv = [project(name, own_kv, whole.kv_heads) for name in ("k_proj", "v_proj")]
+        self.qkv = Linear.stack([project("q_proj", own, whole.heads), *kv]).quantized()
+        scope = weights.cut(inputs=own) / "o_proj"
+        self.out = Linear.load(scope, whole.heads * dim, config.width, config.out_bias).quantized()
+        self._backend, self._head_dim, self._eps = weights.backend, dim, config.norm_eps
         self._gains = None
         if config.qk_norm:
-            q, k = (weights.take(f"{x}_norm.weight", shape.head_dim) for x in "qk")
+            q, k = (weights.take(f"{x}_norm.weight", dim) for x in "qk")
             self._gains = torch.stack([q] * shape.heads + [k] * shape.kv_heads)
         self._scales = None
-        if stored := _cache_scales(weights, shape):
+        if stored := _cache_scales(weights, whole.kv_heads):
             # Keys and values are divided on their way in. Queries and results make up for it.
-            (k, v), each = stored, shape.heads // shape.kv_heads
+            k, v = (x[first_kv : first_kv + shape.kv_heads] for x in stored)
+            each = shape.heads // shape.kv_heads
             before = torch.cat([k.repeat_interleave(each, 0), 1 / k, 1 / v])
             self._scales = before, v.repeat_interleave(each, 0)
 
-    def __call__(
-        self, x: Rows, angles: Angles, slots: Tensor, attend: AttendPaged, cache: Tensor
+    def store(
+        self, x: Rows, angles: Angles, slots: Tensor, cache: Tensor, adapters: Tensor | None
     ) -> Tensor:
-        qkv = self.qkv(x).unflatten(1, (-1, self._head_dim))
+        qkv = self.qkv(x, adapters).unflatten(1, (-1, self._head_dim))
         if self._gains is not None:
             self._backend.norm_heads(qkv, self._gains, self._eps)
         if self._scales:
             qkv *= self._scales[0]
-        attended = attend(self._backend.rotate_and_store(qkv, angles, cache, slots), cache)
+        return self._backend.rotate_and_store(qkv, angles, cache, slots)
+
+    def output(self, attended: Tensor, adapters: Tensor | None) -> Tensor:
         if self._scales:
             attended *= self._scales[1]
-        return self.out(attended.flatten(1))
+        return self.out(attended.flatten(1), adapters)
 
 
 class LatentAttention:
@@ -60,63 +72,85 @@ class LatentAttention:
     """
 
     def __init__(self, config: DecoderConfig, latent: LatentConfig, weights: Weights) -> None:
-        shape, width, bias = config.attention, config.width, config.qkv_bias
-        heads, rank, plain = shape.heads, shape.value_dim, latent.plain_dim
-        queries = heads * (plain + shape.head_dim - rank)
+        group, width, bias = weights.backend.group, config.width, config.qkv_bias
+        shape, heads = config.attention_share(group.size), config.attention.heads
+        rank, plain = shape.value_dim, latent.plain_dim
+
+        def own(dim: int) -> slice:
+            return _rows(group.rank * shape.heads, shape.heads, dim)
+
+        query_dim = plain + shape.head_dim - rank
+        scope, queries = weights.cut(outputs=own(query_dim)), heads * query_dim
         self._query_norm, self.query_up = None, None
         if low := latent.query_rank:
             query = Linear.load(weights / "q_a_proj", width, low, bias)
             self._query_norm = Norm.rms(weights / "q_a_layernorm", low, _LATENT_EPS)
-            self.query_up = Linear.load(weights / "q_b_proj", low, queries, bias=False).quantized()
+            self.query_up = Linear.load(scope / "q_b_proj", low, queries, bias=False).quantized()
         else:
-            query = Linear.load(weights / "q_proj", width, queries, bias=False)
+            query = Linear.load(scope / "q_proj", width, queries, bias=False)
         compress = Linear.load(weights / "kv_a_proj_with_mqa", width, shape.head_dim, bias)
         self.qkv = Linear.stack([query, compress]).quantized()
         self._gain = weights.take("kv_a_layernorm.weight", rank)
-        up = weights.take("kv_b_proj.weight", heads * (plain + latent.value_dim), rank)
-        up = up.view(heads, -1, rank)
+        both = plain + latent.value_dim
+        scope = weights.cut(outputs=own(both)) / "kv_b_proj"
+        up = scope.plain("weight", heads * both, rank).view(shape.heads, both, rank)
         self._key_up, self._value_up = up[:, :plain], up[:, plain:].mT
-        self.out = Linear.load(
-            weights / "o_proj", heads * latent.value_dim, width, config.out_bias
-        ).quantized()
+        self._low = LowRank.load(scope, rank, heads * both)
+        scope, values = weights.cut(inputs=own(latent.value_dim)), heads * latent.value_dim
+        self.out = Linear.load(scope / "o_proj", values, width, config.out_bias).quantized()
         self._backend, self._shape = weights.backend, shape
-        if _cache_scales(weights, replace(shape, kv_heads=heads)):
+        if _cache_scales(weights, heads):
             raise LoadError(
                 "--kv-cache-dtype fp8 is not supported for latent attention with stored KV scales"
             )
 
-    def __call__(
-        self, x: Rows, angles: Angles, slots: Tensor, attend: AttendPaged, cache: Tensor
+    def store(
+        self, x: Rows, angles: Angles, slots: Tensor, cache: Tensor, adapters: Tensor | None
     ) -> Tensor:
         (heads, plain, rank), cached = self._key_up.shape, self._shape.head_dim
-        qkv = self.qkv(x)
+        qkv = self.qkv(x, adapters)
         q, kv = qkv[:, :-cached], qkv[:, -cached:]
         if self._query_norm and self.query_up:
-            q = self.query_up(self._query_norm(q))
+            q = self.query_up(self._query_norm(q), adapters)
         q, queries = q.unflatten(1, (heads, -1)), qkv.new_empty(len(qkv), heads, cached)
         _by_head(q[..., :plain], self._key_up, queries[..., :rank])
+        if low := self._low:
+            up = low.up.unflatten(0, (heads, -1))[:, :plain]
+            ranks = low.keep(torch.einsum("nhp,hpr->nhr", q[..., :plain], up), adapters)
+            queries[..., :rank] += ranks @ low.down
         self._backend.store_latent(
             q[..., plain:], kv, self._gain, _LATENT_EPS, angles, cache, slots, queries
         )
-        values = qkv.new_empty(len(qkv), heads, self._value_up.shape[2])
-        _by_head(attend(queries, cache), self._value_up, values)
-        return self.out(values.flatten(1))
+        return queries
+
+    def output(self, attended: Tensor, adapters: Tensor | None) -> Tensor:
+        heads, _, value_dim = self._value_up.shape
+        values = attended.new_empty(len(attended), heads, value_dim)
+        _by_head(attended, self._value_up, values)
+        if low := self._low:
+            up = low.up.unflatten(0, (heads, -1))[:, -value_dim:]
+            values += torch.einsum("nhr,hvr->nhv", low.keep(attended @ low.down.T, adapters), up)
+        return self.out(values.flatten(1), adapters)
 
 
-def _cache_scales(weights: Weights, shape: AttentionShape) -> list[Tensor]:
+def _rows(first: int, heads: int, dim: int) -> slice:
+    return slice(first * dim, (first + heads) * dim)
+
+
+def _cache_scales(weights: Weights, kv_heads: int) -> list[Tensor]:
     """Those stored for keys and for values, as [kv_heads, 1]. Only an FP8 cache needs them."""
     if not weights.has("k_scale"):
         return []
     stored = weights.shape("k_scale")
-    size = stored if stored in ((), (1,)) else (shape.kv_heads, 1, 1)
-    scales = [weights.in_float32().take(f"{x}_scale", *size) for x in "kv"]
+    size = stored if stored in ((), (1,)) else (kv_heads, 1, 1)
+    scales = [weights.in_dtype(torch.float32).take(f"{x}_scale", *size) for x in "kv"]
     if weights.has("q_scale"):  # queries are never rounded to FP8
         weights.source.skip(f"{weights.prefix}q_scale")
     if weights.backend.cache_dtype != FP8:
         return []
     if not all(bool(((x > 0) & x.isfinite()).all()) for x in scales):
         raise LoadError(f"{weights.prefix}k_scale and v_scale must be positive for an FP8 cache")
-    return [x.view(-1, 1).expand(shape.kv_heads, 1) for x in scales]
+    return [x.view(-1, 1).expand(kv_heads, 1) for x in scales]
 
 
 def _by_head(x: Tensor, matrices: Tensor, out: Tensor) -> None:

@@ -19,3 +19,4 @@ class ForwardBatch:
     attend: AttendPaged
     features: Sequence[tuple[int, Tensor]] = ()  # a first row, and what replaces embeddings there
     wanted: Tensor | None = None  # the rows to return; None is all
+    adapters: Tensor | None = None  # [rows], wherever any is loaded

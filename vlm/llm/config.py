@@ -1,6 +1,6 @@
 """What a family can choose about the decoder. `vlm.models.backbones` has the usual choices."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from vlm.backends.types import AttentionShape, Routing
 from vlm.checkpoint import Json
@@ -51,7 +51,7 @@ class DecoderConfig:
     output_norms: bool = False  # attention and the MLP have a norm after them, as well as before
     latent: LatentConfig | None = None
     experts: ExpertsConfig | None = None
-    draft_layers: int = 0  # stored after the others, to predict further tokens; they are not run
+    draft_layers: int = 0  # stored after the others, to predict further tokens
 
     @staticmethod
     def read(fields: Json, qkv_bias: bool = False) -> "DecoderConfig":
@@ -75,6 +75,19 @@ class DecoderConfig:
             qkv_bias=qkv_bias,
             draft_layers=fields.get("num_nextn_predict_layers") or fields.get("num_mtp_layers", 0),
         )
+
+    def attention_share(self, ranks: int) -> AttentionShape:
+        """Each rank's heads. Where KV heads are too few, several ranks hold the same one."""
+        heads, kv_heads = self.attention.heads, self.attention.kv_heads
+        fits = [
+            n for n in range(1, heads + 1) if not (heads % n or (kv_heads % n and n % kv_heads))
+        ]
+        if ranks not in fits:
+            raise LoadError(
+                f"tensor_parallel is {ranks}, but {heads} attention heads with {kv_heads} KV heads "
+                f"can be split only by {', '.join(map(str, fits))}"
+            )
+        return replace(self.attention, heads=heads // ranks, kv_heads=max(kv_heads // ranks, 1))
 
     @property
     def work_per_token(self) -> int:

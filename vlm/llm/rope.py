@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from vlm.backends import Backend
 from vlm.checkpoint import Json
 from vlm.errors import LoadError
-from vlm.layers.rotary import frequencies
+from vlm.layers.rotary import Rotary, frequencies
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,10 @@ class Rope:
         elif rope["rope_type"] not in ("default", "mrope"):
             raise LoadError(f"rope scaling of type {rope['rope_type']!r} is not supported")
         return Rope(tuple(rates.tolist()), _axes(rope, count), reach, gain)
+
+    def rotary(self, backend: Backend) -> Rotary:
+        rates = np.array(self.rates, np.float32)
+        return Rotary(backend, rates, self.axes, self.pairwise, self.gain)
 
 
 def settings(fields: Json) -> Json:

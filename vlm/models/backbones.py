@@ -10,7 +10,6 @@ from vlm.layers.weights import Weights
 from vlm.llm import rope
 from vlm.llm.config import DecoderConfig, ExpertsConfig, LatentConfig
 from vlm.llm.decoder import Decoder
-from vlm.models.model import Model
 
 # Nested configs are often saved without the fields that equal their class's defaults.
 _SEVEN_BILLION = {"hidden_size": 4096, "num_attention_heads": 32, "num_hidden_layers": 32}
@@ -125,6 +124,10 @@ _BY_TYPE: dict[str, Callable[[Json], DecoderConfig]] = {
 }
 
 
-def build(checkpoint: Checkpoint, weights: Weights) -> Model:
+def decoder(checkpoint: Checkpoint, weights: Weights) -> Decoder:
     config = _BY_TYPE[checkpoint.config["model_type"]](checkpoint.text_config)
-    return Model(Decoder(config, weights / "model", weights / "lm_head"), None)
+    return Decoder(config, weights / "model", weights / "lm_head")
+
+
+def tower(checkpoint: Checkpoint, weights: Weights, width: int) -> None:
+    return None

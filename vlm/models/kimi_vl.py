@@ -5,11 +5,12 @@ from vlm.encoders.moonvit import MoonTower
 from vlm.layers.weights import Weights
 from vlm.llm.decoder import Decoder
 from vlm.models import backbones
-from vlm.models.model import Model
 
 
-def build(checkpoint: Checkpoint, weights: Weights) -> Model:
+def decoder(checkpoint: Checkpoint, weights: Weights) -> Decoder:
     config, text = backbones.deepseek_v3(checkpoint.text_config), weights / "language_model"
-    vision = checkpoint.config["vision_config"]
-    tower = MoonTower(vision, checkpoint.image_config, config.width, weights)
-    return Model(Decoder(config, text / "model", text / "lm_head"), tower)
+    return Decoder(config, text / "model", text / "lm_head")
+
+
+def tower(checkpoint: Checkpoint, weights: Weights, width: int) -> MoonTower:
+    return MoonTower(checkpoint.config["vision_config"], checkpoint.image_config, width, weights)

@@ -9,7 +9,7 @@ from vlm.backends import Backend
 from vlm.backends.reference.quantized import pack, restore
 from vlm.backends.types import FP8, Quantized
 from vlm.errors import LoadError
-from vlm.layers.weights import TensorSource
+from vlm.layers.weights import ALL, Index, TensorSource, shape_of
 from vlm.models.schemes import NARROWEST_GROUP, Scheme
 
 
@@ -29,20 +29,25 @@ class QuantizedTensors:
     def skip(self, prefix: str) -> None:
         self._source.skip(prefix)
 
-    def read(self, name: str, shape: tuple[int, ...], backend: Backend) -> Tensor:
-        self.size += math.prod(shape)
+    def read(self, name: str, shape: tuple[int, ...], backend: Backend, index: Index) -> Tensor:
+        self.size += math.prod(shape_of(shape, index))
         if not self.has(self._scales(name)):
-            return self._source.read(name, shape, backend)
-        return restore(self._load(name, shape, backend, False), backend.dtype)
+            return self._source.read(name, shape, backend, index)
+        whole = restore(self._load(name, shape, backend, ALL, ALL, False), backend.dtype)
+        return whole if shape_of(shape, index) == shape else whole[index].clone()
 
     def read_packed(
-        self, name: str, shape: tuple[int, ...], backend: Backend, transposed: bool
+        self, name: str, shape: tuple[int, ...], backend: Backend, index: Index, transposed: bool
     ) -> Quantized | None:
-        if shape[-1 - transposed] % NARROWEST_GROUP:
-            return None
+        cuts = [slice(*cut.indices(size)) for cut, size in zip(index, shape, strict=True)]
+        rows, columns = cuts[:-3:-1] if transposed else cuts[-2:]
         if not (self.has(self._scales(name)) or (self._random and shape[0] % 8 == 0)):
             return None
-        matrix = self._load(name, shape, backend, transposed)
+        if columns.start % NARROWEST_GROUP or columns.stop % NARROWEST_GROUP:
+            return None
+        if self._scheme.bits == 4 and (rows.start % 8 or rows.stop % 8):
+            return None
+        matrix = self._load(name, shape, backend, rows, columns, transposed)
         self.size += sum(x.nbytes for x in matrix.tensors) // 2
         return matrix
 
@@ -53,41 +58,54 @@ class QuantizedTensors:
         return f"{name}_{self._scheme.scales.removeprefix('weight_')}"
 
     def _load(
-        self, name: str, shape: tuple[int, ...], backend: Backend, transposed: bool
+        self,
+        name: str,
+        shape: tuple[int, ...],
+        backend: Backend,
+        rows: slice,
+        columns: slice,
+        transposed: bool,
     ) -> Quantized:
-        def take(name: str, dtype: torch.dtype, *shape: int) -> Tensor:
-            return self._source.read(name, shape, Backend(backend.device, dtype))
+        """Only these outputs and inputs. Of the codes, no others are read."""
+
+        def take(name: str, dtype: torch.dtype, *shape: int, index: Index = ()) -> Tensor:
+            return self._source.read(name, shape, Backend(backend.device, dtype), index)
 
         scheme, stem, zeros = self._scheme, name.removesuffix("weight"), None
         if len(shape) not in (2, 3) or (scheme.bits == 4 and (shape[2:] or shape[0] % 8)):
             raise LoadError(f"{name} is {list(shape)}, which is not supported in {scheme.title}")
         *experts, outputs, inputs = (shape[0], shape[2], shape[1]) if transposed else shape
+        (top, bottom, _), (left, right, _) = rows.indices(outputs), columns.indices(inputs)
         tall, group = scheme.block[0] or outputs, scheme.block[1] or inputs
         grid = -(-outputs // tall), -(-inputs // group)
         if scheme.bits == 4:
-            codes = take(f"{stem}qweight", torch.int32, inputs, outputs // 8)
-            zeros = take(f"{stem}qzeros", torch.int32, grid[1], outputs // 8)
+            words, eighth = slice(top // 8, bottom // 8), outputs // 8
+            codes = take(f"{stem}qweight", torch.int32, inputs, eighth, index=(columns, words))
+            zeros = take(f"{stem}qzeros", torch.int32, grid[1], eighth, index=(ALL, words))
             scales = take(self._scales(name), torch.float32, grid[1], outputs)
         else:
-            codes = take(name, FP8, *shape)
-            stored = grid[::-1] if transposed else grid
+            last, stored = ((columns, rows), grid[::-1]) if transposed else ((rows, columns), grid)
+            codes = take(name, FP8, *shape, index=(ALL,) * len(experts) + last)
             scales = take(self._scales(name), torch.float32, *experts, *stored)
             if self.has(unused := f"{stem}input_scale"):  # inputs are never rounded to FP8
                 self.skip(unused)
         if inputs % (32 // scheme.bits):
             raise LoadError(f"{name} has {inputs} inputs, which is not supported in {scheme.title}")
 
+        # A cut through a group makes all the groups smaller. `kept` has the stored one of each.
+        step = math.gcd(group, left) if scheme.block[1] else right - left
+        kept = [first // group for first in range(left, right, step)]
         if backend.device.type == "meta":  # where arithmetic is slow, and only sizes count
-            rows = (*experts, outputs)
-            words = codes.new_empty(*rows, inputs * scheme.bits // 32, dtype=torch.int32)
-            zeros = None if zeros is None else zeros.new_empty(*rows, grid[1], dtype=torch.uint8)
-            return Quantized(words, scales.new_empty(*rows, grid[1]), zeros, group)
+            size = (*experts, bottom - top)
+            packed = codes.new_empty(*size, (right - left) * scheme.bits // 32, dtype=torch.int32)
+            zeros = None if zeros is None else zeros.new_empty(*size, len(kept), dtype=torch.uint8)
+            return Quantized(packed, scales.new_empty(*size, len(kept)), zeros, step)
         if zeros is not None:
-            return pack(_awq_codes(codes), scales.T, _awq_codes(zeros), group)
+            return pack(_awq_codes(codes), scales.T[rows, kept], _awq_codes(zeros)[:, kept], step)
         if transposed:
             codes, scales = codes.mT, scales.mT
-        scales = scales.repeat_interleave(tall, -2)[..., :outputs, :]
-        return pack(codes.view(torch.uint8), scales, None, group)
+        scales = scales.repeat_interleave(tall, -2)[..., top:bottom, kept]
+        return pack(codes.view(torch.uint8), scales, None, step)
 
 
 def _awq_codes(words: Tensor) -> Tensor:

@@ -5,10 +5,12 @@ from vlm.encoders.whisper import QwenAudioTower
 from vlm.layers.weights import Weights
 from vlm.llm.decoder import Decoder
 from vlm.models import backbones
-from vlm.models.model import Model
 
 
-def build(checkpoint: Checkpoint, weights: Weights) -> Model:
+def decoder(checkpoint: Checkpoint, weights: Weights) -> Decoder:
     config, text = backbones.qwen2(checkpoint.text_config), weights / "language_model"
-    tower = QwenAudioTower(checkpoint.config["audio_config"], config.width, weights)
-    return Model(Decoder(config, text / "model", text / "lm_head"), tower)
+    return Decoder(config, text / "model", text / "lm_head")
+
+
+def tower(checkpoint: Checkpoint, weights: Weights, width: int) -> QwenAudioTower:
+    return QwenAudioTower(checkpoint.config["audio_config"], width, weights)

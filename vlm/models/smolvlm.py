@@ -5,16 +5,13 @@ from vlm.encoders.siglip import SiglipTower
 from vlm.layers.weights import Weights
 from vlm.llm.decoder import Decoder
 from vlm.models import backbones
-from vlm.models.model import Model
 
 
-def build(checkpoint: Checkpoint, weights: Weights) -> Model:
+def decoder(checkpoint: Checkpoint, weights: Weights) -> Decoder:
     config = backbones.llama(checkpoint.text_config)
-    tower = SiglipTower(
-        checkpoint.config["vision_config"],
-        checkpoint.image_config,
-        checkpoint.config.get("scale_factor", 2),
-        config.width,
-        weights / "model",
-    )
-    return Model(Decoder(config, weights / "model.text_model", weights / "lm_head"), tower)
+    return Decoder(config, weights / "model.text_model", weights / "lm_head")
+
+
+def tower(checkpoint: Checkpoint, weights: Weights, width: int) -> SiglipTower:
+    vision, scale = checkpoint.config["vision_config"], checkpoint.config.get("scale_factor", 2)
+    return SiglipTower(vision, checkpoint.image_config, scale, width, weights / "model")

@@ -1,16 +1,34 @@
 """Lays a step's chunks out as arrays, on the host."""
 
 from itertools import chain
+from typing import TypeVar
 
 import numpy as np
+from msgspec.structs import replace
+from torch import Tensor
 
 from vlm.backends.types import PagedLayout
-from vlm.step import SCRATCH_PAGE, Chunk
+from vlm.step import MOST_DRAFTS, Chunk
 
-# The rows of `inputs`. For a decode, TOKEN holds its seat, where the token is on the device.
-TOKEN, SLOT, POSITIONS, INPUT_ROWS = 0, 1, slice(2, 5), 5
+# The rows of `inputs`. For a decode, TOKEN holds the cell where the token is on the device.
+TOKEN, SLOT, POSITIONS, ADAPTER, INPUT_ROWS = 0, 1, slice(2, 5), 5, 6
+RING = MOST_DRAFTS + 1
 
-PADDING = Chunk(id=-1, seat=0, start=0, end=1, pages=(SCRATCH_PAGE,), positions=0, sampling=None)
+Number = TypeVar("Number", int, np.ndarray, Tensor)
+
+
+def cell(seat: Number, index: Number) -> Number:
+    """Each seat has a ring of cells on the device, for its latest tokens and drafts.
+
+    A token's cell follows from its index, so nothing has to move when drafts are rejected.
+    """
+    place: Number = seat * RING + index % RING
+    return place
+
+
+def row_of(chunk: Chunk, index: int, page_size: int) -> Chunk:
+    """One token of a decode chunk, as if it were a sequence of its own."""
+    return replace(chunk, start=index, end=index + 1, pages=chunk.pages[: index // page_size + 1])
 
 
 def lay_out(
@@ -22,17 +40,18 @@ def lay_out(
     page_bounds = _bounds([len(chunk.pages) for chunk in chunks])
     pages = np.fromiter(chain.from_iterable(c.pages for c in chunks), np.int32, page_bounds[-1])
     lengths = np.array([chunk.end for chunk in chunks], np.int32)
+    owner = np.repeat(np.arange(len(chunks)), np.diff(row_bounds))
+    index = np.arange(len(owner)) + (lengths - row_bounds[1:])[owner]  # within its sequence
+    seats, drifts, adapters = np.array([(c.seat, c.drift, c.adapter) for c in chunks])[owner].T
 
     inputs = np.empty((INPUT_ROWS, row_bounds[-1]), np.int64)
-    inputs[TOKEN, :count] = [chunk.seat for chunk in decodes]
-    inputs[POSITIONS, :count] = [chunk.positions for chunk in decodes]
+    inputs[TOKEN], inputs[POSITIONS], inputs[ADAPTER] = cell(seats, index), index + drifts, adapters
     for chunk, first in zip(prefills, row_bounds[count:], strict=False):
         rows = slice(first, first + chunk.end - chunk.start)
         inputs[TOKEN, rows], inputs[POSITIONS, rows] = chunk.token_ids, chunk.positions
-    owner = np.repeat(np.arange(len(chunks)), np.diff(row_bounds))
-    index = np.arange(len(owner)) + (lengths - row_bounds[1:])[owner]  # within its sequence
     inputs[SLOT] = pages[page_bounds[owner] + index // page_size] * page_size + index % page_size
-    return inputs, PagedLayout(row_bounds, page_bounds, pages, lengths, count)
+    single = count if row_bounds[count] == count else 0  # with drafts, they attend as prefills do
+    return inputs, PagedLayout(row_bounds, page_bounds, pages, lengths, single)
 
 
 def _bounds(sizes: list[int]) -> np.ndarray:

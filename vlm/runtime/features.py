@@ -1,4 +1,4 @@
-"""Runs the tower, and holds the features that the scheduler's encoder cache accounts for."""
+"""Runs the towers, and holds the features that the scheduler's encoder cache accounts for."""
 
 from collections.abc import Iterable, Iterator
 
@@ -6,14 +6,18 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor
 
-from vlm.encoders.block import Tower
+from vlm.backends import Backend
 from vlm.inputs import MediaItem
+from vlm.models.model import Model
 from vlm.step import FeatureRows
+
+Piece = tuple[int, MediaItem]  # some of an item's slices, after the index of the first
 
 
 class Features:
-    def __init__(self, tower: Tower | None, batch_tokens: int) -> None:
-        self._tower, self._batch_tokens = tower, batch_tokens
+    def __init__(self, backend: Backend, model: Model, batch_tokens: int) -> None:
+        self._backend, self._batch_tokens = backend, batch_tokens
+        self._tower, self._tuned = model.tower, model.tuned_towers
         self._held: dict[bytes, Tensor] = {}
 
     def __len__(self) -> int:
@@ -27,32 +31,63 @@ class Features:
             self._held.pop(digest, None)
 
     def encode(self, items: list[MediaItem]) -> None:
-        """Packs small items into one pass of the tower, and spreads long ones over several."""
-        parts: dict[bytes, list[Tensor]] = {item.digest: [] for item in items}
-        for batch in self._batches(items):
-            assert self._tower is not None
-            made = self._tower(batch).split([piece.tokens for piece in batch])
-            for piece, features in zip(batch, made, strict=True):
-                parts[piece.digest].append(features)
+        """Each rank encodes its share of the pieces, and then gives them to the others."""
+        assert self._tower is not None
+        backend, shares = self._backend, self.share_out(items)
+        own: list[Tensor] = []
+        for batch in self._batches([piece for _, piece in shares[backend.group.rank]]):
+            tower = self._tuned.get(batch[0].adapter, self._tower)
+            own += tower(batch).split([piece.tokens for piece in batch])
+        parts: dict[bytes, dict[int, Tensor]] = {item.digest: {} for item in items}
+        for rank, share in enumerate(shares):
+            made, sizes = own, [piece.tokens for _, piece in share]
+            if backend.group.size > 1 and share:
+                shape = sum(sizes), self._tower.feature_width
+                joined = torch.empty(shape, dtype=backend.dtype, device=backend.device)
+                if rank == backend.group.rank:
+                    torch.cat(own, out=joined)
+                made = list(backend.group.broadcast(joined, rank).split(sizes))
+            for (first, piece), features in zip(share, made, strict=False):
+                parts[piece.digest][first] = features
         for digest, pieces in parts.items():
-            self._held[digest] = torch.cat(pieces)  # a copy, so that each is freed on its own
+            # A copy, so that each is freed on its own
+            self._held[digest] = torch.cat([pieces[first] for first in sorted(pieces)])
 
-    def _batches(self, items: list[MediaItem]) -> Iterator[list[MediaItem]]:
+    def share_out(self, items: list[MediaItem]) -> list[list[Piece]]:
+        """By rank. Each piece goes to the rank with the fewest tokens so far."""
+        ranks = range(self._backend.group.size)
+        shares, loads = [list[Piece]() for _ in ranks], [0 for _ in ranks]
+        for item in sorted(items, key=lambda item: item.adapter):
+            for first, piece in self._pieces(item):
+                rank = loads.index(min(loads))
+                shares[rank].append((first, piece))
+                loads[rank] += piece.tokens
+        return shares
+
+    def _batches(self, pieces: list[MediaItem]) -> Iterator[list[MediaItem]]:
+        """Packs small pieces for the same tower into one pass."""
         batch: list[MediaItem] = []
-        for piece in (piece for item in items for piece in self._pieces(item)):
-            if batch and sum(each.tokens for each in batch) + piece.tokens > self._batch_tokens:
+        for piece in pieces:
+            full = sum(each.tokens for each in batch) + piece.tokens > self._batch_tokens
+            tower = self._tuned.get(piece.adapter)
+            if batch and (full or tower is not self._tuned.get(batch[0].adapter)):
                 yield batch
                 batch = []
             batch.append(piece)
         if batch:
             yield batch
 
-    def _pieces(self, item: MediaItem) -> Iterator[MediaItem]:
-        assert item.data is not None
+    def _pieces(self, item: MediaItem) -> Iterator[Piece]:
+        """Spreads a long item over passes and ranks. A rank that gets none of it has no data."""
         slices, rows, columns = item.grid
-        tokens, frames = item.tokens // slices, len(item.data) // slices
-        step = max(1, self._batch_tokens // tokens)
+        tokens, data = item.tokens // slices, item.data
+        step = max(1, min(self._batch_tokens // tokens, -(-slices // self._backend.group.size)))
         for first in range(0, slices, step):
             count = min(step, slices - first)
-            data = item.data[first * frames : (first + count) * frames]
-            yield replace(item, grid=(count, rows, columns), tokens=count * tokens, data=data)
+            if item.data is not None:
+                frames = len(item.data) // slices
+                data = item.data[first * frames : (first + count) * frames]
+            yield (
+                first,
+                replace(item, grid=(count, rows, columns), tokens=count * tokens, data=data),
+            )

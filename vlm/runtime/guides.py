@@ -1,5 +1,6 @@
 """Keeps replies within their grammars, through llguidance. Imported when the first one comes."""
 
+import copy
 import re
 from collections.abc import Callable
 from functools import lru_cache
@@ -19,7 +20,18 @@ class GrammarGuide:
         self._matcher, self._vocabulary, self._is_json = matcher, vocabulary, is_json
         self._digits = 0
 
-    def mask(self) -> bytes:
+    def masks(self, drafts: list[int]) -> list[bytes]:
+        masks, ahead = [self._mask()], self
+        if drafts:
+            ahead = copy.copy(self)
+            ahead._matcher = self._matcher.deep_copy()
+        for token in drafts:
+            if not masks[-1][token >> 3] >> (token & 7) & 1 or ahead.advance([token]):
+                break  # no token after this draft can be kept, so any mask will do
+            masks.append(ahead._mask())
+        return masks + masks[-1:] * (len(drafts) + 1 - len(masks))
+
+    def _mask(self) -> bytes:
         mask, words = self._matcher.compute_bitmask(), self._vocabulary
         if self._digits >= _MOST_DIGITS and self._number_may_end():
             others = int.from_bytes(mask, "little") & ~words.numerals
@@ -30,8 +42,9 @@ class GrammarGuide:
         if self._is_json:
             for raw in (self._vocabulary.tokens[token] for token in tokens):
                 self._digits = self._digits + len(raw) if raw.isdigit() else 0
-        if not self._matcher.is_stopped():  # else it allowed only an end, which it does not take
-            self._matcher.consume_tokens(tokens)
+        for token in tokens:
+            if not self._matcher.is_stopped():  # else it allowed only an end, and takes none
+                self._matcher.consume_token(token)
         return _problem(self._matcher) if self._matcher.is_error() else None
 
     def _number_may_end(self) -> bool:

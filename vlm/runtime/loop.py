@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import torch
 
+from vlm.runtime.ranks import Followers
 from vlm.runtime.runner import Runner
 from vlm.runtime.sampler import Sampled
 from vlm.scheduler.scheduler import Scheduler
@@ -15,9 +16,14 @@ log = logging.getLogger("vlm")
 
 class Loop:
     def __init__(
-        self, scheduler: Scheduler, runner: Runner, report: Callable[[list[Progress]], None]
+        self,
+        scheduler: Scheduler,
+        runner: Runner,
+        report: Callable[[list[Progress]], None],
+        followers: Followers | None = None,
     ) -> None:
         self.scheduler, self.runner, self._report = scheduler, runner, report
+        self._followers = followers
         self._in_flight: tuple[StepPlan, Sampled] | None = None
 
     def turn(self) -> bool:
@@ -28,6 +34,8 @@ class Loop:
         if plan is None:
             return self._land()
         try:
+            if self._followers:
+                self._followers.lead(plan, self.runner.features)
             logits = self.runner.forward(plan)
             # The device now has work queued, so the host can afford to wait for the last step.
             # Sampling thus always knows every token before its own.
@@ -47,6 +55,8 @@ class Loop:
 
     def _fail(self, plan: StepPlan, error: Exception) -> None:
         """Ends the step's requests and no others. If the device is lost, so is the worker."""
+        if self._followers:
+            self._followers.fail(error)
         self.runner.backend.synchronize()
         self._land()
         if isinstance(error, torch.OutOfMemoryError):

@@ -1,103 +1,123 @@
 """Runs planned steps on the device. It owns the KV pool, and never waits for a result."""
 
-from bisect import bisect_left
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from vlm.backends import Backend
-from vlm.backends.types import AttendPaged, PagedAttention
+from vlm.backends.types import AttendPaged, Download
 from vlm.llm.batch import ForwardBatch
 from vlm.models.model import Model
-from vlm.runtime.batches import PADDING, POSITIONS, SLOT, TOKEN, lay_out
+from vlm.runtime.batches import ADAPTER, POSITIONS, SLOT, TOKEN, cell, lay_out, row_of
+from vlm.runtime.drafter import Drafter
 from vlm.runtime.features import Features
+from vlm.runtime.graphs import Graphs
 from vlm.runtime.sampler import Sampled, Sampler
 from vlm.runtime.sizing import Sizes
 from vlm.step import Chunk, StepPlan
 
-
-@dataclass(frozen=True)
-class _Graph:
-    """A captured decode step. Write its inputs and plan its attention, then replay it."""
-
-    size: int
-    inputs: Tensor
-    attention: PagedAttention
-    replay: Callable[[], Tensor]
+Pass = tuple[ForwardBatch, Tensor, list[Tensor]]  # with the states to sample from, and the taps
 
 
 class Runner:
     def __init__(self, backend: Backend, model: Model, sizes: Sizes) -> None:
         config, budgets = model.decoder.config, sizes.budgets
         self.backend, self._decoder, self._page_size = backend, model.decoder, budgets.page_size
-        self.features = Features(model.tower, sizes.tower_tokens)
+        self.features, self._adapted = Features(backend, model, sizes.tower_tokens), model.adapters
         self._sampler = Sampler(backend, budgets.seats, config.vocab_size)
-        self._states: Tensor | None = None  # of the last forward pass, if it could be embedding
+        # What sampling needs of the last forward pass, beside its logits
+        self._states: Tensor | None = None
+        self._drafts: Download | None = None
+        shape = config.attention_share(backend.group.size)
+        size = shape.cache_shape(budgets.pages, budgets.page_size)
         # Zeros, since attention may multiply the unused slots of a page by a zero weight.
-        shape = config.attention.cache_shape(budgets.pages, budgets.page_size)
         self._caches = [
-            torch.zeros(shape, dtype=backend.cache_dtype, device=backend.device)
+            torch.zeros(size, dtype=backend.cache_dtype, device=backend.device)
             for _ in range(config.layers)
         ]
-        self._attention = backend.paged_attention(config.attention, budgets.page_size)
-        pages_each = -(-sizes.max_model_len // budgets.page_size)
-        # The largest is captured first, so that the others fit in its memory.
-        graph_sizes = reversed(backend.graph_sizes(budgets.seats))
-        self._graphs = [self._capture(size, pages_each) for size in graph_sizes][::-1]
+        self._attention = backend.paged_attention(shape, budgets.page_size)
+        rows = max(budgets.seats, budgets.speculation.rows if budgets.speculation else 0)
+        self._graphs = Graphs(backend, shape, sizes, rows, self._decode)
+        head = model.draft_head
+        self._drafter = head and Drafter(backend, head, sizes, self._sampler.tokens)
 
     def forward(self, plan: StepPlan) -> Tensor:
-        """Logits, with a row for each chunk that samples."""
+        """Logits, with a row for each chunk that samples, and for each draft."""
         self.features.forget(plan.evict)
-        index = bisect_left(self._graphs, len(plan.decodes), key=lambda graph: graph.size)
-        if plan.prefills or index == len(self._graphs):
-            self._states = self._run(plan)
-            return self._decoder.head(self._states)
-        self._states = None
-        return self._decoder.head(self._replay(self._graphs[index], plan.decodes))
+        self.backend.group.broadcast(self._sampler.tokens)  # only rank 0 samples
+        rows = sum(chunk.end - chunk.start for chunk in plan.decodes)
+        self._drafts = self._draft(plan.decodes) if rows > len(plan.decodes) else None
+        if plan.prefills or rows > self._graphs.most:
+            batch, states, tapped = self._run(plan, rows)
+            self._states = states
+        else:
+            batch, states, tapped = self._replay(plan.decodes, rows)
+            self._states = None
+        if self._drafter:
+            self._drafter.follow(plan.chunks, batch, tapped)
+        adapters, wanted = batch.adapters, batch.wanted
+        if adapters is not None and wanted is not None:
+            adapters = adapters[wanted]
+        return self._decoder.head(states, adapters)
 
     def sample(self, plan: StepPlan, logits: Tensor) -> Sampled:
-        return self._sampler(
-            logits, [chunk for chunk in plan.chunks if chunk.sampling], self._states
-        )
+        chunks = [chunk for chunk in plan.chunks if chunk.sampling]
+        return self._sampler(logits, chunks, self._states, self._drafts)
 
-    def _run(self, plan: StepPlan) -> Tensor:
+    def _draft(self, decodes: list[Chunk]) -> Download:
+        """Puts the drafts in their cells. Returns the tokens of all the step's rows."""
+        tokens, upload = self._sampler.tokens, self.backend.upload
+        if self._drafter:
+            self._drafter.propose(decodes)
+        else:
+            made = [
+                (cell(c.seat, i), x) for c in decodes for i, x in enumerate(c.drafts, c.start + 1)
+            ]
+            tokens.index_copy_(0, *upload(np.array(made, np.int64)).unbind(1))
+        cells = [cell(chunk.seat, i) for chunk in decodes for i in range(chunk.start, chunk.end)]
+        return self.backend.download([tokens[upload(np.array(cells, np.int64))]])
+
+    def _run(self, plan: StepPlan, decoded: int) -> Pass:
         if plan.encode:
             self.features.encode(plan.encode)
         inputs, layout = lay_out(plan.decodes, plan.prefills, self._page_size)
-        bounds = layout.row_bounds.tolist()
+        bounds = layout.row_bounds.tolist()[len(plan.decodes) :]
         features = [
             (first + rows.offset, self.features.rows(rows))
-            for chunk, first in zip(plan.prefills, bounds[layout.decodes :], strict=False)
+            for chunk, first in zip(plan.prefills, bounds, strict=False)
             for rows in chunk.features
         ]
+        wanted = [*range(decoded)]
+        wanted += [end - 1 for c, end in zip(plan.prefills, bounds[1:], strict=True) if c.sampling]
+        batch = self._batch(self.backend.upload(inputs), decoded, self._attention.plan(layout))
         # A step that samples nothing still returns a row, so that no kernel gets an empty batch.
-        wanted = [end - 1 for c, end in zip(plan.chunks, bounds[1:], strict=True) if c.sampling]
-        attend = self._attention.plan(layout)
-        batch = self._batch(self.backend.upload(inputs), layout.decodes, attend)
         rows = self.backend.upload(np.array(wanted or [0], np.int64))
-        return self._decoder(replace(batch, features=features, wanted=rows))
+        batch = replace(batch, features=features, wanted=rows)
+        return batch, *self._decoder(batch)
 
-    def _replay(self, graph: _Graph, decodes: list[Chunk]) -> Tensor:
-        padded = decodes + [PADDING] * (graph.size - len(decodes))
-        inputs, layout = lay_out(padded, [], self._page_size)
-        graph.attention.plan(layout)
-        graph.inputs.copy_(self.backend.upload(inputs))
-        return graph.replay()[: len(decodes)]
+    def _replay(self, decodes: list[Chunk], rows: int) -> Pass:
+        """A draft runs as one more decode on the same pages, so it needs no graph of its own."""
+        if rows > len(decodes):
+            size = self._page_size
+            decodes = [row_of(c, index, size) for c in decodes for index in range(c.start, c.end)]
+        batch, states, tapped = self._graphs(decodes)
+        if self._drafter or self._adapted:
+            given = batch.token_ids[:rows], batch.positions[:, :rows], batch.slots[:rows]
+            adapters = None if batch.adapters is None else batch.adapters[:rows]
+            batch = ForwardBatch(*given, batch.caches, batch.attend, adapters=adapters)
+        return batch, states[:rows], tapped
 
-    def _capture(self, size: int, pages_each: int) -> _Graph:
-        shape, fixed = self._decoder.config.attention, (size, size * pages_each)
-        attention = self.backend.paged_attention(shape, self._page_size, fixed)
-        padding, layout = lay_out([PADDING] * size, [], self._page_size)
-        inputs, attend = self.backend.upload(padding).clone(), attention.plan(layout)
-        replay = self.backend.capture(lambda: self._decoder(self._batch(inputs, size, attend)))
-        return _Graph(size, inputs, attention, replay)
+    def _decode(self, inputs: Tensor, attend: AttendPaged) -> Pass:
+        batch = self._batch(inputs, inputs.shape[1], attend)
+        return batch, *self._decoder(batch)
 
-    def _batch(self, inputs: Tensor, decodes: int, attend: AttendPaged) -> ForwardBatch:
+    def _batch(self, inputs: Tensor, decoded: int, attend: AttendPaged) -> ForwardBatch:
+        """The first rows' tokens are looked up on the device."""
         tokens = inputs[TOKEN]
-        if decodes:
-            sampled = self._sampler.last_tokens[tokens[:decodes]]
-            tokens = sampled if decodes == len(tokens) else torch.cat([sampled, tokens[decodes:]])
-        return ForwardBatch(tokens, inputs[POSITIONS], inputs[SLOT], self._caches, attend)
+        if decoded:
+            sampled = self._sampler.tokens[tokens[:decoded]]
+            tokens = sampled if decoded == len(tokens) else torch.cat([sampled, tokens[decoded:]])
+        given = tokens, inputs[POSITIONS], inputs[SLOT], self._caches, attend
+        return ForwardBatch(*given, adapters=inputs[ADAPTER] if self._adapted else None)

@@ -1,9 +1,12 @@
 """Chooses tokens, without waiting for the device.
 
 A row's token depends only on its own logits, settings, seed and position: never on its batch mates.
+Rows that follow drafts are sampled like any other, and a draft is kept if it is the very token
+that was sampled in its place. So drafts cannot change a reply, greedy or not.
 """
 
 import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,55 +17,71 @@ from torch import Tensor
 from vlm.backends import Backend
 from vlm.backends.types import Download
 from vlm.inputs import Sampling
+from vlm.runtime.batches import RING, cell
 from vlm.step import Chunk, History, Logprobs, StepResult
 
 _SHORTLIST = 256  # a top_k up to this needs no full sort
 _BLOCK = 32  # rows drawn at once, which bounds the memory of a sort
+
+Row = tuple[Chunk, int]  # with the index of the token that it samples
 
 
 @dataclass(frozen=True)
 class Sampled:
     """A step's result, on its way to the host."""
 
-    ids: list[int]
+    ids: list[int]  # by row
     alternatives: dict[int, int]  # by row, for those that asked for logprobs
     download: Download
     embedded: tuple[int, ...] = ()  # ids; their vectors are the download's last array
+    drafts: Download | None = None  # the token that each row was computed from
 
     def wait(self) -> StepResult:
         arrays = list(self.download.wait())
         vectors = zip(self.embedded, arrays.pop(), strict=True) if self.embedded else ()
         tokens, *scores = (array.tolist() for array in arrays)
-        logprobs = {
-            self.ids[row]: [Logprobs(chosen, list(zip(ids[:count], top[:count], strict=True)))]
-            for (row, count), chosen, top, ids in zip(
-                self.alternatives.items(), *scores, strict=False
-            )
-        }
-        chosen = {i: [t] for i, t in zip(self.ids, tokens, strict=True)}
-        return StepResult(chosen, logprobs, {i: vector.tobytes() for i, vector in vectors})
+        result = StepResult({}, {}, {i: vector.tobytes() for i, vector in vectors})
+        drafts, kept = self.drafts.wait()[0].tolist() if self.drafts else [], set()
+        for row, (i, token) in enumerate(zip(self.ids, tokens, strict=True)):
+            if i not in result.tokens or (row - 1 in kept and drafts[row] == tokens[row - 1]):
+                result.tokens.setdefault(i, []).append(token)
+                kept.add(row)
+        for (row, count), chosen, top, ids in zip(self.alternatives.items(), *scores, strict=False):
+            if row in kept:
+                rivals = list(zip(ids[:count], top[:count], strict=True))
+                result.logprobs.setdefault(self.ids[row], []).append(Logprobs(chosen, rivals))
+        return result
 
 
 class Sampler:
     def __init__(self, backend: Backend, seats: int, vocab_size: int) -> None:
         self._backend = backend
-        self.last_tokens = torch.zeros(seats, dtype=torch.int64, device=backend.device)
+        # The latest tokens of each seat, and of a spare one, by `cell`.
+        self.tokens = torch.zeros((seats + 1) * RING, dtype=torch.int64, device=backend.device)
         # Twice the times that a token was generated, plus one if the prompt has it.
         self._counts = torch.zeros(seats, vocab_size, dtype=torch.int32, device=backend.device)
         self._bits = backend.upload(1 << np.arange(8, dtype=np.uint8))
 
     def __call__(
-        self, logits: Tensor, chunks: list[Chunk], states: Tensor | None = None
+        self,
+        logits: Tensor,
+        chunks: list[Chunk],
+        states: Tensor | None = None,
+        drafts: Download | None = None,
     ) -> Sampled:
-        """`logits`, and the `states` that they came from, have a row for each chunk. All sample."""
+        """`logits`, and the `states` that they came from, have a row for each chunk and draft.
+
+        All the chunks sample. If any has drafts, `drafts` has every row's own token.
+        """
         if not chunks:  # the step is still waited for, through an empty download
-            return Sampled([], {}, self._backend.download([self.last_tokens[:0]]))
-        settings = [chunk.sampling for chunk in chunks if chunk.sampling]
-        seats = self._indices([chunk.seat for chunk in chunks])
+            return Sampled([], {}, self._backend.download([self.tokens[:0]]))
+        rows = [(c, c.end) for c in chunks]
+        if drafts:
+            rows = [(c, end) for c in chunks for end in range(c.start + 1, c.end + 1)]
+        settings = [chunk.sampling for chunk, _ in rows if chunk.sampling]
         asked = {i: each.logprobs for i, each in enumerate(settings) if each.logprobs is not None}
         penalised = [i for i, each in enumerate(settings) if each.penalised]
-        masks = {i: chunk.guide.mask() for i, chunk in enumerate(chunks) if chunk.guide}
-        scores = logits
+        masks, scores = _masks(chunks, drafts), logits
         if penalised or masks or any(each.logit_bias for each in settings):
             scores = logits.to(torch.float32, copy=True)
             self._bias(scores, settings)
@@ -70,30 +89,51 @@ class Sampler:
             for chunk in chunks:
                 if chunk.history:
                     self._recount(chunk.seat, chunk.history)
-            rows = self._indices(penalised)
-            counted = seats[rows]
-            scores[rows] = self._penalise(scores[rows], counted, [settings[i] for i in penalised])
+            counted, seats = self._columns([(i, rows[i][0].seat) for i in penalised])
+            counts = self._counts[seats]
+            if before := drafts and self._drafts_before([rows[i] for i in penalised]):
+                self._count(counts, before[0] * counts.shape[1] + before[2])
+            scores[counted] = self._penalise(
+                scores[counted], counts, [settings[i] for i in penalised]
+            )
         if masks:
             self._mask(scores, masks)
 
         tokens = scores.argmax(-1)
         for width, group in _groups(settings, logits.shape[1]):
-            drawn, ends = self._indices(group), [chunks[i].end for i in group]
+            drawn, ends = self._indices(group), [rows[i][1] for i in group]
             tokens[drawn] = self._draw(scores[drawn], [settings[i] for i in group], ends, width)
-        self.last_tokens.index_copy_(0, seats, tokens)
+        self.tokens.index_copy_(0, self._indices([cell(c.seat, end) for c, end in rows]), tokens)
         if penalised:
-            self._count(counted * logits.shape[1] + tokens[rows])
+            chosen, rejected = tokens[counted], None
+            if before:
+                wrong = (chosen[before[1]] != before[2]).long()
+                rejected = torch.zeros_like(chosen).index_add_(0, before[0], wrong) > 0
+            self._count(self._counts, seats * logits.shape[1] + chosen, rejected)
 
         outputs = [tokens]
         if asked:
-            rows = self._indices(list(asked))
-            logprobs = logits[rows].float().log_softmax(-1)
-            outputs.append(logprobs.gather(1, tokens[rows, None])[:, 0])
+            wanted = self._indices(list(asked))
+            logprobs = logits[wanted].float().log_softmax(-1)
+            outputs.append(logprobs.gather(1, tokens[wanted, None])[:, 0])
             outputs.extend(logprobs.topk(max(1, *asked.values())))
-        ids, embedded = [chunk.id for chunk in chunks], []
+        ids, embedded = [chunk.id for chunk, _ in rows], []
         if states is not None and (embedded := [i for i, s in enumerate(settings) if s.embeds]):
             outputs.append(F.normalize(states[self._indices(embedded)].float(), dim=-1))
-        return Sampled(ids, asked, self._backend.download(outputs), tuple(ids[i] for i in embedded))
+        download = self._backend.download(outputs)
+        return Sampled(ids, asked, download, tuple(ids[i] for i in embedded), drafts)
+
+    def _drafts_before(self, rows: list[Row]) -> tuple[Tensor, Tensor, Tensor] | None:
+        """For each draft before each row: that row, the row that checks it, and the draft."""
+        pairs = [
+            (row, row - end + index, cell(chunk.seat, index))
+            for row, (chunk, end) in enumerate(rows)
+            for index in range(chunk.start + 1, end)
+        ]
+        if not pairs:
+            return None
+        later, checking, cells = self._columns(pairs)
+        return later, checking, self.tokens[cells]
 
     def _mask(self, scores: Tensor, masks: dict[int, bytes]) -> None:
         packed = np.frombuffer(bytearray().join(masks.values()), np.uint8).reshape(len(masks), -1)
@@ -111,17 +151,17 @@ class Sampler:
     def _recount(self, seat: int, history: History) -> None:
         tokens = self._backend.upload(history.token_ids)
         self._counts[seat].zero_().index_fill_(0, tokens[: history.prompt_length], 1)
-        self._count(seat * self._counts.shape[1] + tokens[history.prompt_length :])
+        self._count(self._counts[seat], tokens[history.prompt_length :])
 
-    def _count(self, cells: Tensor) -> None:
-        self._counts.view(-1).index_add_(0, cells, torch.full_like(cells, 2, dtype=torch.int32))
+    def _count(self, counts: Tensor, places: Tensor, skipped: Tensor | None = None) -> None:
+        twos = torch.full_like(places, 2, dtype=torch.int32)
+        counts.view(-1).index_add_(0, places, twos if skipped is None else twos * ~skipped)
 
-    def _penalise(self, scores: Tensor, seats: Tensor, settings: list[Sampling]) -> Tensor:
+    def _penalise(self, scores: Tensor, counts: Tensor, settings: list[Sampling]) -> Tensor:
         """Repetition counts the prompt too, as in transformers. OpenAI's two penalties do not."""
-        repetition, presence, frequency = self._columns(
+        repetition, presence, frequency = self._settings(
             [(s.repetition_penalty, s.presence_penalty, s.frequency_penalty) for s in settings]
         )
-        counts = self._counts[seats]
         factor = torch.where(counts > 0, repetition, 1.0)
         scores = torch.where(scores > 0, scores / factor, scores * factor)
         if any(s.presence_penalty or s.frequency_penalty for s in settings):
@@ -132,7 +172,7 @@ class Sampler:
         self, scores: Tensor, settings: list[Sampling], ends: list[int], width: int
     ) -> Tensor:
         """Temperature, top-k, top-p and min-p in that order, among the `width` best if not 0."""
-        temperature, top_k, top_p, min_p, chance = self._columns(
+        temperature, top_k, top_p, min_p, chance = self._settings(
             [
                 (s.temperature, s.top_k or scores.shape[1], s.top_p, s.min_p, _chance(s.seed, end))
                 for s, end in zip(settings, ends, strict=True)
@@ -154,8 +194,23 @@ class Sampler:
     def _indices(self, values: list[int]) -> Tensor:
         return self._backend.upload(np.array(values, np.int64))
 
-    def _columns(self, rows: list[tuple[float, ...]]) -> tuple[Tensor, ...]:
+    def _columns(self, rows: Sequence[tuple[int, ...]]) -> tuple[Tensor, ...]:
+        return self._backend.upload(np.array(rows, np.int64)).unbind(1)
+
+    def _settings(self, rows: list[tuple[float, ...]]) -> tuple[Tensor, ...]:
         return self._backend.upload(np.array(rows, np.float32))[..., None].unbind(1)
+
+
+def _masks(chunks: list[Chunk], drafts: Download | None) -> dict[int, bytes]:
+    """By row. Drafts are made before the step's forward pass, so they are not long in coming."""
+    masks, row = dict[int, bytes](), 0
+    for chunk in chunks:
+        count = chunk.drafted if drafts else 0
+        if chunk.guide:
+            own = drafts.wait()[0][row + 1 : row + 1 + count].tolist() if drafts else []
+            masks.update(enumerate(chunk.guide.masks(own), row))
+        row += 1 + count
+    return masks
 
 
 def _groups(settings: list[Sampling], vocab_size: int) -> list[tuple[int, list[int]]]:

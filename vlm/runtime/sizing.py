@@ -7,6 +7,7 @@ from vlm.backends import Backend
 from vlm.config import EngineConfig, format_bytes
 from vlm.errors import LoadError
 from vlm.models.model import Model
+from vlm.scheduler.drafting import Speculation
 from vlm.scheduler.scheduler import Budgets
 
 _LARGEST_SLICE = 16384  # tokens: Qwen's 12.8 megapixels, the most that any family asks for
@@ -14,6 +15,7 @@ _SMALLEST_POOL = 512  # tokens
 _CPU_POOL = 1 << 30  # bytes, unless --max-model-len needs more
 _CPU_TOWER = 128  # tokens: a larger batch only falls out of the processor's caches
 _KERNEL_SPACE = 600 << 20  # bytes, for graphs and the workspaces of attention
+_DRAFT_ROWS = {True: 64, False: 16}  # on a GPU or not: up to so many cost little more than one
 _SAMPLER_BYTES = 16  # for each seat and word: logits, their float32 copies, and penalty counts
 
 
@@ -26,11 +28,14 @@ class Sizes:
 
 
 def room(backend: Backend, max_memory: int | None) -> int:
-    """The bytes that this process may still take."""
+    """The bytes that this process may still take. All ranks agree on it."""
     free = backend.free_memory()
     if backend.is_gpu:  # leave some for fragmentation and the display
         free -= backend.total_memory() // 20
-    return free if max_memory is None else min(free, max_memory - backend.used_memory())
+    else:
+        free //= backend.group.size
+    left = free if max_memory is None else min(free, max_memory - backend.used_memory())
+    return backend.group.least(left, backend.device)
 
 
 def check_weights_fit(backend: Backend, config: EngineConfig, parameters: int) -> None:
@@ -63,12 +68,16 @@ def choose_sizes(backend: Backend, config: EngineConfig, model: Model) -> Sizes:
         feature_tokens = tuning.feature_tokens or max(slice_tokens, share)
         work += feature_tokens * feature
     work += _KERNEL_SPACE if backend.is_gpu else 0
-    left -= work + seats * decoder.vocab_size * _SAMPLER_BYTES
+    work += step_tokens * 3 * len(model.decoder.taps) * decoder.width * item
+    speculation, head = None, model.draft_head
+    if config.draft_model:
+        speculation = Speculation(_DRAFT_ROWS[backend.is_gpu], bool(head), tuning.least_accepted)
+    rows = max(seats, speculation.rows if speculation else 0)
+    left -= work + rows * decoder.vocab_size * _SAMPLER_BYTES
 
-    per_token = (
-        decoder.layers
-        * math.prod(decoder.attention.cache_shape(1, 1))
-        * backend.cache_dtype.itemsize
+    per_token = backend.cache_dtype.itemsize * sum(
+        math.prod(each.attention_share(backend.group.size).cache_shape(1, 1))
+        for each in [decoder] * decoder.layers + ([head.config] if head else [])
     )
     if not backend.is_gpu:
         left = min(left, max(_CPU_POOL, ((config.max_model_len or 0) + 64) * per_token))
@@ -89,6 +98,7 @@ def choose_sizes(backend: Backend, config: EngineConfig, model: Model) -> Sizes:
         step_tokens=step_tokens,
         encode_tokens=2 * step_tokens,
         feature_tokens=feature_tokens,
+        speculation=speculation,
     )
     slice_tokens = min(slice_tokens, feature_tokens)
     tower_tokens = slice_tokens if backend.is_gpu else min(slice_tokens, _CPU_TOWER)

@@ -1,60 +1,73 @@
-"""Loads the model that the front asks for, then serves its requests."""
+"""Loads the model that the front asks for, then serves its requests, or follows rank 0."""
 
 import gc
+import logging
+import time
 from pathlib import Path
+from typing import NoReturn
 
 import torch
 
 from vlm.backends import Backend, open_backend, open_device
+from vlm.backends.group import ALONE, Group
 from vlm.checkpoint import Checkpoint
 from vlm.config import EngineConfig
 from vlm.errors import LoadError
-from vlm.models.loader import RandomTensors, StoredTensors, audit, build
+from vlm.models.adapters import PeftAdapter
+from vlm.models.loader import Additions, audit, build
 from vlm.models.model import Model
 from vlm.models.schemes import scheme_of
+from vlm.models.sources import RandomTensors, StoredTensors
 from vlm.runtime.arrivals import Arrivals, Inbox
 from vlm.runtime.loop import Loop
 from vlm.runtime.profiling import listen_for_profile_requests
+from vlm.runtime.ranks import Followers, what_failed
 from vlm.runtime.runner import Runner
 from vlm.runtime.sizing import Sizes, check_weights_fit, choose_sizes
 from vlm.scheduler.scheduler import Scheduler
-from vlm.wire import Channel, Device, Failed, Load, Open, Ready, ToWorker
+from vlm.wire import Channel, Device, Failed, Load, Open, Ready, Step, ToWorker
+
+log = logging.getLogger("vlm")
 
 
 @torch.inference_mode()
 def run(channel: Channel[ToWorker], inbox: Inbox) -> None:
+    opening = inbox.get()
+    assert isinstance(opening, Open)
     try:
-        loop, arrivals = _start(channel, inbox)
+        (_follow if opening.rank else _lead)(opening, channel, inbox)
     except LoadError as error:
         channel.send(Failed(str(error)))
-        return
     except torch.OutOfMemoryError:
         channel.send(Failed("too little memory: the device ran out while the model was loading"))
-        return
-    listen_for_profile_requests()
-    gc.freeze()  # a full collection over torch's modules would stall a step
-
-    while True:
-        arrivals.take(idle=not loop.turn())
 
 
 def load_model(
-    device: torch.device, config: EngineConfig, checkpoint: Checkpoint
+    device: torch.device, config: EngineConfig, load: Load, group: Group = ALONE
 ) -> tuple[Backend, Model]:
     """All that can be checked from the headers is checked before any weights are read."""
+    checkpoint, fp8 = Checkpoint(Path(load.folder)), config.quantization == "fp8"
     stored = None if config.random_weights else StoredTensors(checkpoint)
-    parameters = audit(checkpoint, stored.shapes if stored else None, config.quantization == "fp8")
+    additions = Additions(
+        [PeftAdapter(name, Path(folder)) for name, folder in load.adapters.items()],
+        config.draft_model == "nextn",
+        Checkpoint(Path(load.eagle)) if load.eagle else None,
+    )
+    parameters = audit(checkpoint, stored.shapes if stored else None, fp8, additions, group)
     dtype = checkpoint.config.get("dtype") or checkpoint.config.get("torch_dtype", "bfloat16")
     if scheme_of(checkpoint):  # AWQ says float16 for its own kernels' sake, and that can overflow
         dtype = "bfloat16"
     backend = open_backend(
-        device, config.dtype, dtype, parameters, config.quantization, config.kv_cache_dtype
+        device, config.dtype, dtype, parameters, config.quantization, config.kv_cache_dtype, group
     )
     check_weights_fit(backend, config, parameters)
     if config.max_memory:
         backend.limit_memory(config.max_memory)
     torch.manual_seed(0)
-    return backend, build(checkpoint, stored or RandomTensors(), backend)
+    model = build(checkpoint, stored or RandomTensors(), backend, additions)
+    if load.unprintable:
+        model.decoder.head.mute(load.unprintable)
+    return backend, model
 
 
 def describe(backend: Backend, config: EngineConfig, model: Model, sizes: Sizes) -> Ready:
@@ -63,34 +76,53 @@ def describe(backend: Backend, config: EngineConfig, model: Model, sizes: Sizes)
     why = limit if length == decoder.max_positions else "all that fits"
     summary = (
         f"{str(backend.dtype).removeprefix('torch.')}{' with FP8 weights' * backend.fp8_weights} "
-        f"on the {backend.name}; "
+        f"on the {backend.name}{f', in {backend.group.size} ranks' * (backend.group.size > 1)}; "
         f"a context of {length} tokens ({'as asked' if config.max_model_len else why}); "
         f"a KV pool of {(budgets.pages - 1) * budgets.page_size}"
         f"{' in FP8' * (config.kv_cache_dtype == 'fp8')}"
+        f"{f'; drafts by {config.draft_model}' * bool(config.draft_model)}"
     )
     limits = budgets.seats, budgets.feature_tokens, sizes.slice_tokens, decoder.vocab_size
     return Ready(summary, length, *limits)
 
 
-def _start(channel: Channel[ToWorker], inbox: Inbox) -> tuple[Loop, Arrivals]:
-    opening = inbox.get()
-    assert isinstance(opening, Open)
-    device = open_device(opening.config.device)
+def _lead(opening: Open, channel: Channel[ToWorker], inbox: Inbox) -> NoReturn:
+    config, group = opening.config, Group(0, opening.config.tensor_parallel)
+    device = open_device(config.device, group)
+    followers = Followers(opening, channel.send) if group.size > 1 else None
     probe = Backend(device, torch.float32)
     channel.send(Device(probe.name, probe.is_gpu, probe.total_memory()))
 
     load = inbox.get()
     assert isinstance(load, Load)
-    checkpoint = Checkpoint(Path(load.folder))
-    backend, model = load_model(device, opening.config, checkpoint)
-    config = model.decoder.config
-    if load.unprintable:
-        head = model.decoder.head.weight
-        assert isinstance(head, torch.Tensor)  # only the layers' weights stay packed
-        head[[i for i in load.unprintable if i < config.vocab_size]] = 0
-    sizes = choose_sizes(backend, opening.config, model)
+    if followers:
+        followers.tell(load)
+        followers.join(device)
+    backend, model = load_model(device, config, load, group)
+    sizes = choose_sizes(backend, config, model)
     runner = Runner(backend, model, sizes)
-    channel.send(describe(backend, opening.config, model, sizes))
-    scheduler = Scheduler(sizes.budgets)
-    arrivals = Arrivals(scheduler, checkpoint, config.vocab_size, inbox, channel.send)
-    return Loop(scheduler, runner, arrivals.report), arrivals
+    channel.send(describe(backend, config, model, sizes))
+    scheduler, words = Scheduler(sizes.budgets), model.decoder.config.vocab_size
+    arrivals = Arrivals(scheduler, Checkpoint(Path(load.folder)), words, inbox, channel.send)
+    loop = Loop(scheduler, runner, arrivals.report, followers)
+    listen_for_profile_requests()
+    gc.freeze()  # a full collection over torch's modules would stall a step
+    while True:
+        arrivals.take(idle=not loop.turn())
+
+
+def _follow(opening: Open, channel: Channel[ToWorker], inbox: Inbox) -> None:
+    config, group = opening.config, Group(opening.rank, opening.config.tensor_parallel)
+    device, load = open_device(config.device, group), inbox.get()
+    assert isinstance(load, Load)
+    group.join(device, opening.port, None)
+    backend, model = load_model(device, config, load, group)
+    runner = Runner(backend, model, choose_sizes(backend, config, model))
+    gc.freeze()
+    try:
+        while isinstance(step := inbox.get(), Step):
+            runner.forward(step.plan)
+    except Exception as error:
+        time.sleep(1)  # if the error only follows from another rank's end, this one ends meanwhile
+        log.exception("a step failed on rank %d", group.rank)
+        channel.send(Failed(f"rank {group.rank} {what_failed(error)}"))

@@ -6,6 +6,7 @@ A step may be planned while the one before it is still in flight. What keeps tha
 2. A sequence keeps its seat, pages and pins until none of its steps is in flight.
 3. Only committed pages enter the radix tree, and an item is unpinned only once committed past.
 4. Preemption waits until no step is in flight, so it never loses a sampled token.
+5. A step with drafts is alone in flight: until it is committed, its sequences' lengths are unknown.
 """
 
 import time
@@ -13,10 +14,11 @@ from collections import deque
 from dataclasses import dataclass
 
 from vlm.inputs import Request
+from vlm.scheduler.drafting import Drafting, Speculation
 from vlm.scheduler.encoder_cache import EncoderCache
 from vlm.scheduler.radix import PagePool
 from vlm.scheduler.sequence import Sequence
-from vlm.step import FinishReason, Gauges, Guide, Progress, StepPlan, StepResult
+from vlm.step import Chunk, FinishReason, Gauges, Guide, Progress, StepPlan, StepResult
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,7 @@ class Budgets:
     step_tokens: int
     encode_tokens: int  # new features in one step, though its first item may be of any size
     feature_tokens: int  # all features held
+    speculation: Speculation | None = None
 
 
 class Scheduler:
@@ -38,9 +41,9 @@ class Scheduler:
         self.features = EncoderCache(budgets.feature_tokens)
         self.waiting: deque[Sequence] = deque()
         self.running: dict[int, Sequence] = {}  # oldest first
-        self.preemptions = 0
+        self.preemptions = self.drafted = self.accepted = 0
         self._seats = list(reversed(range(budgets.seats)))
-        self._steps_in_flight = 0
+        self._steps_in_flight, self._verifying = 0, False
 
     def add(self, request: Request, guide: Guide | None = None) -> None:
         self.waiting.append(Sequence(request, guide))
@@ -55,6 +58,8 @@ class Scheduler:
             features.capacity - features.available,
             features.capacity,
             self.preemptions,
+            self.drafted,
+            self.accepted,
         )
 
     def abort(self, request_id: int) -> None:
@@ -68,10 +73,10 @@ class Scheduler:
 
     def plan(self) -> StepPlan | None:
         """None where nothing can be done until a step is committed or a request is added."""
-        decoding = self._make_room()
+        decoding = None if self._verifying else self._make_room()
         if decoding is None:
             return None
-        plan = StepPlan([sequence.decode_chunk() for sequence in decoding], [], [], [])
+        plan = StepPlan([], [], [], [])
         budget = self.budgets.step_tokens - len(decoding)
         stalled = False
         for sequence in [s for s in self.running.values() if not (s.decoding or s.finished)]:
@@ -81,13 +86,18 @@ class Scheduler:
         while budget > 0 and not stalled and (admitted := self._admit()):
             budget -= self._prefill(admitted, budget, plan)
             stalled = not admitted.decoding
-        if not plan.decodes and not plan.prefills:
+        # A prefill keeps the device busy, so drafts would not come for free beside it.
+        drafts = {} if plan.prefills else self._drafts(decoding)
+        if (drafts and self._steps_in_flight) or not (decoding or plan.prefills):
             return None
+        plan.decodes.extend(self._decode(s, *drafts.get(s.id, (0, ()))) for s in decoding)
         self._steps_in_flight += 1
+        self._verifying = bool(drafts)
         return plan
 
     def commit(self, plan: StepPlan, result: StepResult) -> list[Progress]:
         self._steps_in_flight -= 1
+        self._verifying = False
         progress = []
         for chunk in plan.chunks:
             sequence = self.running[chunk.id]
@@ -96,6 +106,8 @@ class Scheduler:
                 sequence.committed = chunk.end
                 if chunk.sampling is not None:
                     progress.append(self._extend(sequence, result))
+                if chunk.drafted:
+                    self._roll_back(sequence, chunk)
                 self._share(sequence)
             if sequence.finished and not sequence.steps_in_flight:
                 self._release(sequence)
@@ -103,7 +115,7 @@ class Scheduler:
 
     def fail(self, plan: StepPlan, error: str) -> list[Progress]:
         """Ends the requests of a step that did not run. It must be the only one in flight."""
-        self._steps_in_flight -= 1
+        self._steps_in_flight, self._verifying = 0, False
         sequences = [self.running[chunk.id] for chunk in plan.chunks]
         for sequence in sequences:
             self._release(sequence)
@@ -128,6 +140,36 @@ class Scheduler:
         for sequence in growing:
             sequence.pages += self.pool.take(1)
         return decoding
+
+    def _drafts(self, decoding: list[Sequence]) -> dict[int, tuple[int, tuple[int, ...]]]:
+        """By sequence, how many drafts it should try, and any that the host has made."""
+        speculation, drafts = self.budgets.speculation, {}
+        if not (speculation and decoding and (share := speculation.rows // len(decoding) - 1) > 0):
+            return {}
+        for sequence in decoding:
+            sequence.drafting = sequence.drafting or Drafting(speculation, sequence.prompt)
+            left = sequence.sampling.max_tokens - len(sequence.output) - sequence.pending - 1
+            if (made := sequence.drafting.propose(sequence.output, min(share, left)))[0]:
+                drafts[sequence.id] = made
+        return drafts
+
+    def _decode(self, sequence: Sequence, count: int, drafts: tuple[int, ...]) -> Chunk:
+        """Drafts get pages only where some are to spare."""
+        size, pages = self.budgets.page_size, sequence.pages
+        if count:
+            needed = (sequence.scheduled + count) // size + 1 - len(pages)
+            pages += self.pool.take(min(max(needed, 0), self.pool.available))
+            count = min(count, len(pages) * size - sequence.scheduled - 1)
+        return sequence.decode_chunk(size, count, drafts[:count])
+
+    def _roll_back(self, sequence: Sequence, chunk: Chunk) -> None:
+        """The slots of rejected drafts will be written again."""
+        sequence.scheduled = sequence.committed = sequence.length - 1
+        accepted = sequence.committed - chunk.start - 1
+        self.drafted += chunk.drafted
+        self.accepted += accepted
+        assert sequence.drafting is not None
+        sequence.drafting.note(accepted, len(sequence.output))
 
     def _admit(self) -> Sequence | None:
         """Starts the first waiting sequence, if all its known tokens can be given pages."""

@@ -5,6 +5,7 @@ import time
 import numpy as np
 
 from vlm.inputs import Request
+from vlm.scheduler.drafting import Drafting
 from vlm.scheduler.radix import Node
 from vlm.step import Chunk, FeatureRows, Guide, History
 
@@ -27,6 +28,7 @@ class Sequence:
         self.steps_in_flight = 0
         self.cached_tokens: int | None = None  # set on first admission
         self.finished = False
+        self.drafting: Drafting | None = None
 
         # Held only while it runs.
         self.seat = -1
@@ -51,13 +53,12 @@ class Sequence:
         start = page * page_size
         return self._joined(self.prompt.keys, start, start + page_size).tobytes()
 
-    def decode_chunk(self) -> Chunk:
-        start, pages = self.scheduled, tuple(self.pages)
-        self._advance(start + 1, samples=True)
-        position = start + self._drift
-        return Chunk(
-            self.id, self.seat, start, start + 1, pages, position, self.sampling, self.guide
-        )
+    def decode_chunk(self, page_size: int, count: int = 0, drafts: tuple[int, ...] = ()) -> Chunk:
+        """With `count` drafts, which are given unless a head is to make them."""
+        start, end = self.scheduled, self.scheduled + 1 + count
+        self._advance(end, samples=True)
+        place = self.id, self.seat, start, end, tuple(self.pages[: -(-end // page_size)])
+        return Chunk(*place, self._drift, self.sampling, self.guide, self.prompt.adapter, drafts)
 
     def prefill_chunk(self, end: int, page_size: int) -> Chunk:
         """Covers the prompt and, after a preemption, the output so far."""
@@ -82,10 +83,12 @@ class Sequence:
             start=start,
             end=end,
             pages=tuple(self.pages[: -(-end // page_size)]),
-            positions=positions,
+            drift=self._drift,
             sampling=self.sampling if samples else None,
             guide=self.guide,
+            adapter=prompt.adapter,
             token_ids=self._joined(prompt.token_ids, start, end),
+            positions=positions,
             features=tuple(features),
             history=history,
         )

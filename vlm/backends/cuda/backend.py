@@ -33,6 +33,7 @@ from vlm.backends.types import (
     PagedAttention,
     PagedLayout,
     Quantized,
+    Result,
     Router,
     Routes,
     RowPass,
@@ -82,7 +83,7 @@ class CudaBackend(Backend):
         sizes = [1, 2, 4, 8, 16, 24, 32, 48, 64, 80, 96, *range(128, 513, 32)]
         return [size for size in sizes if size < seats] + [seats] * (seats <= sizes[-1])
 
-    def capture(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
+    def capture(self, step: Callable[[], Result]) -> Callable[[], Result]:
         graph, stream = torch.cuda.CUDAGraph(), self._graph_stream
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream), self._forking():
@@ -94,7 +95,7 @@ class CudaBackend(Backend):
                 graph.capture_end()
         torch.cuda.current_stream().wait_stream(stream)
 
-        def replay() -> Tensor:
+        def replay() -> Result:
             graph.replay()
             return result
 

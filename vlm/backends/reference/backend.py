@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from vlm.backends.group import ALONE
 from vlm.backends.reference.attention import ReferencePaged, attend_packed, rotate, store
 from vlm.backends.reference.experts import choose, mix
 from vlm.backends.reference.quantized import restore
@@ -22,6 +23,7 @@ from vlm.backends.types import (
     Experts,
     PagedAttention,
     Quantized,
+    Result,
     Router,
     Routes,
     RowPass,
@@ -53,6 +55,8 @@ class _Arrived:
 
 
 class Backend:
+    group = ALONE
+
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device, self.dtype = device, dtype
         self.is_gpu = device.type == "cuda"
@@ -108,7 +112,7 @@ class Backend:
         """The batch sizes at which decode steps are worth capturing."""
         return []
 
-    def capture(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
+    def capture(self, step: Callable[[], Result]) -> Callable[[], Result]:
         """Returns what repeats `step`, whose inputs and shapes never change place."""
         return step
 

@@ -1,0 +1,64 @@
+"""What LoRA adapters add to a layer, for a batch whose rows each have their own adapter."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from vlm.layers.weights import Weights
+
+
+@dataclass(frozen=True)
+class LowRank:
+    """All adapters side by side. Every row takes both products, and keeps only its own ranks.
+
+    So the work has one shape whatever the mix of adapters, as a CUDA graph needs.
+    """
+
+    down: Tensor  # [ranks, inputs]
+    up: Tensor  # [outputs, ranks], scaled
+    owners: Tensor  # int64 [ranks]: the adapter of each, from 1
+
+    @staticmethod
+    def load(weights: Weights, inputs: int, outputs: int) -> "LowRank | None":
+        """For the layer at this scope, cut as its weight is. None if no adapter changes it."""
+        downs, ups, owners = [], [], []
+        for number, adapter in enumerate(weights.adapters, 1):
+            if pair := adapter.pair(weights.prefix, inputs, outputs):
+                downs.append(pair[0][:, weights.inputs])
+                ups.append(pair[1][weights.outputs])
+                owners += [number] * len(pair[0])
+        if not owners:
+            return None
+        device, dtype = weights.backend.device, weights.backend.dtype
+        down, up = torch.cat(downs).to(device, dtype), torch.cat(ups, 1).to(device, dtype)
+        return LowRank(down, up, torch.tensor(owners, device=device))
+
+    @staticmethod
+    def stack(parts: Sequence["LowRank | None"], heights: Sequence[int]) -> "LowRank | None":
+        """For layers of these numbers of outputs, fused into one."""
+        given = [part for part in parts if part]
+        if not given:
+            return None
+        ups = [
+            F.pad(part.up, (0, 0, sum(heights[:i]), sum(heights[i + 1 :])))
+            for i, part in enumerate(parts)
+            if part
+        ]
+        down, owners = torch.cat([x.down for x in given]), torch.cat([x.owners for x in given])
+        return LowRank(down, torch.cat(ups, 1), owners)
+
+    def padded(self, inputs: int, outputs: int) -> "LowRank":
+        up = F.pad(self.up, (0, 0, 0, outputs))
+        return LowRank(F.pad(self.down, (0, inputs)), up, self.owners)
+
+    def keep(self, ranks: Tensor, adapters: Tensor | None) -> Tensor:
+        """Zeroes in place, in [rows, ..., ranks], those of other adapters than the row's."""
+        assert adapters is not None
+        return ranks.masked_fill_(adapters.view(-1, *[1] * (ranks.ndim - 1)) != self.owners, 0)
+
+    def add(self, out: Tensor, x: Tensor, adapters: Tensor | None) -> Tensor:
+        """Adds to `out`, in place."""
+        return out.addmm_(self.keep(F.linear(x, self.down), adapters), self.up.T)

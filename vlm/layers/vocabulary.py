@@ -1,0 +1,56 @@
+"""The layers with a row for each token. Each rank holds its share of the rows."""
+
+from dataclasses import dataclass
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from vlm.layers.linear import Linear
+from vlm.layers.lora import LowRank
+from vlm.layers.weights import Weights
+
+
+class Embedding:
+    def __init__(self, weights: Weights, count: int, width: int) -> None:
+        self._group = weights.backend.group
+        self._own = self._group.share(count)
+        self.table = weights.cut(outputs=self._own).plain("weight", count, width)
+        self._low = LowRank.load(weights.cut(inputs=self._own), count, width)
+
+    def __call__(self, ids: Tensor, adapters: Tensor | None = None) -> Tensor:
+        if self._group.size == 1:
+            return self._look_up(ids, adapters)
+        rows = ids - self._own.start
+        inside = rows.clamp(0, len(self.table) - 1)
+        x = self._look_up(inside, adapters).masked_fill_((rows != inside)[:, None], 0)
+        return self._group.sum(x)
+
+    def _look_up(self, rows: Tensor, adapters: Tensor | None) -> Tensor:
+        x = F.embedding(rows, self.table)
+        if low := self._low:
+            x.addmm_(low.keep(low.down.T[rows], adapters), low.up.T)
+        return x
+
+
+@dataclass(frozen=True)
+class Head:
+    linear: Linear
+    count: int
+
+    @staticmethod
+    def load(weights: Weights, count: int, width: int, tied: Embedding | None = None) -> "Head":
+        weights = weights.cut(outputs=weights.backend.group.share(count))
+        if tied is None:
+            return Head(Linear.load(weights, width, count, bias=False), count)
+        low = LowRank.load(weights, width, count)
+        return Head(Linear(weights.backend, tied.table, low=low), count)
+
+    def __call__(self, states: Tensor, adapters: Tensor | None = None) -> Tensor:
+        """The logits of all tokens, on every rank."""
+        return self.linear.backend.group.gather(self.linear(states, adapters), self.count)
+
+    def mute(self, ids: list[int]) -> None:
+        """Their logits become 0."""
+        own, weight = self.linear.backend.group.share(self.count), self.linear.weight
+        assert isinstance(weight, Tensor)  # only the layers' weights stay packed
+        weight[[i - own.start for i in ids if own.start <= i < own.stop]] = 0

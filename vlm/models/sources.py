@@ -1,0 +1,121 @@
+"""Where tensors come from: a checkpoint's shards, chance, or nowhere while they are audited."""
+
+import math
+from collections import Counter
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from vlm.backends import Backend
+from vlm.backends.types import FP8
+from vlm.checkpoint import Checkpoint
+from vlm.errors import LoadError
+from vlm.layers.weights import Index, shape_of
+
+Shapes = dict[str, tuple[int, ...]]
+
+# Buffers that some checkpoints store, though they follow from the config.
+_DERIVED = (".inv_freq", ".position_ids")
+_PLAIN = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+
+class _Listing:
+    """The names and shapes that are stored."""
+
+    def __init__(self, shapes: Shapes) -> None:
+        self.shapes, self.skipped = shapes, list[str]()
+        self._prefixes = {
+            name.rsplit(".", cut)[0] for name in shapes for cut in range(name.count(".") + 1)
+        }
+
+    def has(self, prefix: str) -> bool:
+        return prefix in self._prefixes
+
+    def shape(self, name: str) -> tuple[int, ...] | None:
+        return self.shapes.get(name)
+
+    def skip(self, prefix: str) -> None:
+        self.skipped.append(prefix)
+
+    def read_packed(
+        self, name: str, shape: tuple[int, ...], backend: Backend, index: Index, transposed: bool
+    ) -> None:
+        return None
+
+
+class StoredTensors(_Listing):
+    """The safetensors shards of a checkpoint. Opening them reads only their headers."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._files: dict[str, Any] = {}
+        shapes: Shapes = {}
+        for shard in checkpoint.shards:
+            path = checkpoint.folder / shard
+            if not path.is_file():
+                pickled = any(checkpoint.folder.glob("pytorch_model*.bin"))
+                hint = "; pickled .bin weights are never loaded" if pickled else ""
+                raise LoadError(f"the weights file {path} is missing{hint}")
+            try:
+                file = safe_open(path, "pt")
+            except (SafetensorError, OSError) as error:
+                raise LoadError(f"the weights file {path} is damaged: {error}") from None
+            for name in file.keys():  # noqa: SIM118 (it is not a dict)
+                if name in self._files:
+                    raise LoadError(f"the tensor {name} is stored twice; once in {shard}")
+                self._files[name] = file
+                shapes[name] = tuple(file.get_slice(name).get_shape())
+        super().__init__(shapes)
+
+    def read(self, name: str, shape: tuple[int, ...], backend: Backend, index: Index) -> Tensor:
+        tensor: Tensor = self._files[name].get_tensor(name)[index]  # mapped, and read only below
+        if tensor.dtype != backend.dtype and not {tensor.dtype, backend.dtype} <= {*_PLAIN}:
+            # Converted, codes would pass for weights, or weights for codes.
+            raise LoadError(f"the tensor {name} is {tensor.dtype}, which its config does not allow")
+        return tensor.contiguous().to(backend.device).to(backend.dtype)
+
+
+class RandomTensors(_Listing):
+    """Made on the device, at the scale of trained weights."""
+
+    def __init__(self) -> None:
+        super().__init__({})
+
+    def read(self, name: str, shape: tuple[int, ...], backend: Backend, index: Index) -> Tensor:
+        tensor = torch.empty(shape_of(shape, index), dtype=backend.dtype, device=backend.device)
+        if backend.dtype == torch.int64:  # offsets
+            return tensor.zero_()
+        if backend.dtype == torch.int32:
+            return tensor.random_(-(2**31), 2**31)
+        if backend.dtype == FP8:  # spread as widely as 4-bit codes less their zeros
+            return torch.empty_like(tensor, dtype=torch.float16).normal_(std=6.5).to(FP8)
+        if "scale" in name.rpartition(".")[2]:
+            return tensor.fill_(0.02 / 6.5)
+        is_gain = len(shape) == 1 and name.endswith("weight")
+        return tensor.normal_(mean=float(is_gain), std=0.02)
+
+
+class Audit(_Listing):
+    """Notes what a recipe asks for, and checks it against `stored` if there is a checkpoint."""
+
+    def __init__(self, stored: Shapes | None) -> None:
+        super().__init__(stored or {})
+        self._stored = stored
+        self.taken: Counter[str] = Counter()  # values, by name
+
+    def read(self, name: str, shape: tuple[int, ...], backend: Backend, index: Index) -> Tensor:
+        if self._stored is not None:
+            if name not in self._stored:
+                raise LoadError(f"the checkpoint lacks the tensor {name}")
+            if self._stored[name] != shape:
+                found, wanted = list(self._stored[name]), list(shape)
+                raise LoadError(f"the tensor {name} is {found}, but the config makes it {wanted}")
+        self.taken[name] += math.prod(shape_of(shape, index))
+        return torch.empty(shape_of(shape, index), dtype=backend.dtype, device="meta")
+
+    def check_all_taken(self) -> None:
+        left, skipped = (x for x in self.shapes if x not in self.taken), tuple(self.skipped)
+        if unused := [x for x in left if not x.endswith(_DERIVED) and not x.startswith(skipped)]:
+            others = f" and {len(unused) - 1} more" if unused[1:] else ""
+            raise LoadError(f"the model has no use for the checkpoint's tensor {unused[0]}{others}")

@@ -1,0 +1,82 @@
+"""Runs a draft head: it proposes before a step, and follows what the decoder did in the step.
+
+The head's row for token i reads that token and the state of token i - 1, and has the slot of
+token i - 1 in the head's own cache. That cache shares the decoder's pages, and so its prefixes.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+from msgspec import structs
+from torch import Tensor
+
+from vlm.backends import Backend
+from vlm.backends.types import AttendPaged
+from vlm.llm.batch import ForwardBatch
+from vlm.llm.drafts import DraftHead
+from vlm.runtime.batches import ADAPTER, POSITIONS, RING, SLOT, TOKEN, cell, lay_out, row_of
+from vlm.runtime.graphs import Graphs
+from vlm.runtime.sizing import Sizes
+from vlm.step import SCRATCH_PAGE, Chunk
+
+
+class Drafter:
+    def __init__(self, backend: Backend, head: DraftHead, sizes: Sizes, tokens: Tensor) -> None:
+        """`tokens` is the sampler's table, where the drafts go."""
+        budgets, shape = sizes.budgets, head.config.attention_share(backend.group.size)
+        assert budgets.speculation is not None
+        self._backend, self._head, self._page_size = backend, head, budgets.page_size
+        self._tokens, cells = tokens, np.arange(len(tokens))
+        self._next = backend.upload(cell(cells // RING, cells + 1))
+        # By cell. Those of drafts are the head's own, until the decoder has computed the drafts.
+        self._states = tokens.new_zeros(len(tokens), head.config.width, dtype=backend.dtype)
+        self._reached: dict[int, tuple[int, int]] = {}  # by seat: a prefill's id and end
+        size = shape.cache_shape(budgets.pages, budgets.page_size)
+        self._caches = [tokens.new_zeros(size, dtype=backend.cache_dtype)]
+        self._attention = backend.paged_attention(shape, budgets.page_size)
+        rows = min(budgets.seats, budgets.speculation.rows // 2)
+        self._graphs = Graphs(backend, shape, sizes, rows, self._guess)
+
+    def propose(self, decodes: list[Chunk]) -> None:
+        """One pass for each draft. The host plans a pass while the device runs the one before."""
+        shifted = [structs.replace(chunk, drift=chunk.drift + 1) for chunk in decodes]
+        for depth in range(max(chunk.drafted for chunk in decodes)):
+            going = [chunk for chunk in shifted if depth < chunk.drafted]
+            rows = [row_of(chunk, chunk.start - 1 + depth, self._page_size) for chunk in going]
+            if len(rows) <= self._graphs.most:
+                self._graphs(rows)
+            else:
+                inputs, layout = lay_out(rows, [], self._page_size)
+                self._guess(self._backend.upload(inputs), self._attention.plan(layout))
+
+    def follow(self, chunks: list[Chunk], batch: ForwardBatch, tapped: list[Tensor]) -> None:
+        """Writes the head's keys and values for the step's rows, from the decoder's states."""
+        entries, kept, first = [], [], 0
+        for chunk in chunks:
+            before, slot = chunk.start - 1, SCRATCH_PAGE
+            # After a cached prefix there is no state for the token before. Its slot is left as
+            # the prefix's first user wrote it, which can cost a draft and never a token.
+            if chunk.token_ids is None or self._reached.get(chunk.seat) == (chunk.id, chunk.start):
+                page, offset = divmod(before, self._page_size)
+                slot = chunk.pages[page] * self._page_size + offset
+            self._reached[chunk.seat] = chunk.id, chunk.end
+            entries.append((first, cell(chunk.seat, before), slot))
+            last = range(chunk.end - 1 - chunk.drafted, chunk.end)
+            kept += [(first + index - chunk.start, cell(chunk.seat, index)) for index in last]
+            first += chunk.end - chunk.start
+        firsts, cells, slots = self._backend.upload(np.array(entries, np.int64)).unbind(1)
+        rows, places = self._backend.upload(np.array(kept, np.int64)).unbind(1)
+        states = self._head.condense([each[:first] for each in tapped])
+        previous = states.roll(1, 0).index_copy_(0, firsts, self._states[cells])
+        self._states.index_copy_(0, places, states[rows])
+        slots = batch.slots.roll(1).index_copy_(0, firsts, slots)
+        self._head.store(replace(batch, slots=slots, caches=self._caches), previous)
+
+    def _guess(self, inputs: Tensor, attend: AttendPaged) -> None:
+        before = inputs[TOKEN]
+        own = self._next[before]
+        given = self._tokens[own], inputs[POSITIONS], inputs[SLOT], self._caches, attend
+        batch = ForwardBatch(*given, adapters=inputs[ADAPTER])
+        drafts, states = self._head(batch, self._states[before])
+        self._states.index_copy_(0, own, states)
+        self._tokens.index_copy_(0, self._next[own], drafts)

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 _UNITS = (128, 32, 8, 1)  # kernels and quantized groups suit the larger ones
+_FEWEST = 4  # units for each rank, so that their shares differ little
 _PATIENCE = timedelta(hours=1)  # one rank may wait while another reads weights or compiles kernels
 
 
@@ -23,8 +24,8 @@ class Group:
     size: int = 1
 
     def share(self, total: int) -> slice:
-        """This rank's run of a width. Runs differ by at most a quarter."""
-        unit = next((x for x in _UNITS if total >= 4 * x * self.size), 1)
+        """This rank's run of a width."""
+        unit = next((x for x in _UNITS if total >= _FEWEST * x * self.size), 1)
         units = -(-total // unit)
         first, last = (units * rank // self.size * unit for rank in (self.rank, self.rank + 1))
         return slice(first, min(last, total))

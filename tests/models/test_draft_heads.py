@@ -1,0 +1,178 @@
+"""The draft heads against independent code, and the checkpoints that they take or refuse."""
+
+import shutil
+
+import pytest
+import torch
+import transformers
+
+from tests.support.backbones import rewrite, write_backbone
+from tests.support.checkpoints import write_qwen2_5_vl
+from tests.support.drafts import LIVE, add_nextn, narrow, plain_eagle, write_eagle
+from tests.support.families import write_qwen3_vl
+from tests.support.oracle import hf_inputs
+from tests.support.pictures import scene, user
+from tests.support.rig import Rig
+from vlm import VLM, LoadError
+from vlm.backends import Backend
+from vlm.checkpoint import Checkpoint
+from vlm.layers.weights import Weights
+from vlm.models import eagle
+from vlm.models.loader import build
+from vlm.models.sources import Audit, RandomTensors
+
+TAPS = "eagle_aux_hidden_state_layer_ids"
+
+
+@pytest.fixture(scope="module")
+def qwen(tmp_path_factory):
+    return narrow(write_qwen2_5_vl(tmp_path_factory.mktemp("qwen"), num_hidden_layers=8))
+
+
+def rounds(rig, job):
+    """For each round of one request: the tokens known before it, and its drafts' logits."""
+    head, made = rig.model.draft_head, []
+    guess = head._head
+
+    def spy(*arguments):
+        made.append(guess(*arguments))
+        return made[-1]
+
+    head._head = spy
+    tokens = torch.tensor([*job.prompt.token_ids, *rig.run(job)[0].tokens])
+    logits, chunks = iter(made), [c for plan in rig.plans for c in plan.decodes if c.drafted]
+    assert 0 < rig.scheduler.accepted < rig.scheduler.drafted
+    return [
+        (tokens[: c.start + 1], torch.stack([next(logits)[0] for _ in range(c.drafted)]))
+        for c in chunks
+    ]
+
+
+@pytest.mark.parametrize(
+    ("layout", "taps", "graphs"),
+    [
+        ({}, [2, 4, 5], []),
+        ({"eagle_config": {TAPS: [0, 2, 6]}}, [1, 3, 7], [2, 16]),
+        ({"speculators": True, "norm_before_residual": True, TAPS: [0, 3, 7]}, [0, 3, 7], []),
+    ],
+    ids=["default", "specforge", "speculators"],
+)
+@torch.inference_mode()
+def test_eagle3_with_pictures(qwen, tmp_path, monkeypatch, layout, taps, graphs):
+    monkeypatch.setattr("vlm.backends.Backend.graph_sizes", lambda self, rows: graphs)
+    folder = write_eagle(tmp_path / "head", 96, **layout)
+    rig = Rig(qwen, draft=folder, step_tokens=13, page_size=4, least_accepted=0.7)
+    messages = [user("Look: ", scene(140, 84, 1), scene(56, 112, 2), "What is this?")]
+    job = rig.prepare(messages, max_tokens=60)
+    oracle = transformers.AutoModelForImageTextToText.from_pretrained(qwen, dtype=torch.float32)
+    given = hf_inputs(transformers.AutoProcessor.from_pretrained(qwen), messages)
+    pixels = torch.cat([rig.model.tower.patches(item).flatten(0, 1) for item in job.prompt.items])
+    if pixels.shape != given["pixel_values"].shape:  # a still has one time slice here
+        pixels = pixels.view(len(pixels), 3, 1, -1).expand(-1, -1, 2, -1).flatten(1)
+    table = oracle.get_input_embeddings().weight
+    if layout.get("speculators"):
+        table = rig.model.draft_head._embedding.table
+        assert not torch.equal(table, oracle.get_input_embeddings().weight)
+
+    made = rounds(rig, job)
+    assert any(not plan.decodes[0].drafted for plan in rig.plans[9:-1]), "it should also rest"
+    for ids, logits in made:
+        kinds, grids = (ids == oracle.config.image_token_id)[None], given["image_grid_thw"]
+        positions = oracle.model.get_rope_index(ids[None], kinds.int(), grids)[0]
+        inputs = {"pixel_values": pixels, "image_grid_thw": grids, "position_ids": positions}
+        states = oracle(ids[None], **inputs, output_hidden_states=True).hidden_states
+        embedded = torch.where(kinds.T, states[0][0], table[ids])
+        expected = plain_eagle(
+            folder,
+            [states[tap][0, :-1] for tap in taps],
+            embedded[1:],
+            table,
+            positions[:, 0, 1:],
+            len(logits),
+            layout.get("norm_before_residual"),
+        )
+        assert torch.allclose(logits, expected, atol=1e-3)
+
+
+def test_eagle3_beside_deepstack(tmp_path):
+    folder = narrow(write_qwen3_vl(tmp_path))
+    drafting = Rig(folder, draft=write_eagle(tmp_path / "head", 160), step_tokens=9)
+    plain, ours = (
+        rig.run(rig.prepare([user(scene(200, 150, 1), "What?")], max_tokens=20))[0]
+        for rig in (Rig(folder), drafting)
+    )
+    assert ours.tokens == plain.tokens and drafting.scheduler.drafted
+
+
+@pytest.mark.parametrize("kind", ["glm4_moe", "deepseek_v3"])
+@torch.inference_mode()
+def test_nextn_against_transformers(tmp_path, kind):
+    from transformers import modeling_layers
+
+    if not hasattr(modeling_layers, "MtpModel"):
+        pytest.skip("this transformers has no multi-token prediction")
+    folder = add_nextn(narrow(write_backbone(tmp_path, kind)))
+    rig = Rig(folder, draft="nextn", step_tokens=7, least_accepted=0)
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    model._keys_to_ignore_on_load_unexpected = [r"model\.layers\.3.*"]
+    layer = modeling_layers.MtpModel.from_pretrained(model)
+
+    for ids, logits in rounds(rig, rig.prepare([user("The quick brown fox")], max_tokens=24)):
+        states, ids = model.model(ids[None, :-1]).last_hidden_state, ids[None, 1:]
+        for ours in logits:
+            positions = torch.arange(ids.shape[1])[None] + 1
+            own = layer.forward_layer(0, states, positions, None, input_ids=ids)[:, -1:]
+            assert torch.allclose(ours, model.lm_head(own)[0, 0], atol=1e-3)
+            states, ids = torch.cat([states, own], 1), torch.cat([ids, ours.argmax().view(1, 1)], 1)
+
+
+@pytest.mark.parametrize(
+    ("head", "model", "taps"),
+    [
+        ("EAGLE3-Qwen2.5-VL-7B", "Qwen2.5-VL-7B-Instruct", [2, 14, 25]),
+        ("EAGLE3-Qwen3-VL-4B", "Qwen3-VL-4B-Instruct", [2, 18, 33]),
+    ],
+)
+def test_the_trainers_configs_take_the_listed_tensors(shared, head, model, taps):
+    folder, meta = shared / "checkpoints", Backend(torch.device("meta"), torch.float32)
+    lines = (folder / head / "tensors.txt").read_text().splitlines()
+    listed = (line.split(maxsplit=1) for line in lines if not line.startswith("#"))
+    source = Audit({name: tuple(map(int, shape[1:-1].split(","))) for name, shape in listed})
+    decoder = build(Checkpoint(folder / model), RandomTensors(), meta).decoder
+    made = eagle.build(Checkpoint(folder / head), Weights(source, meta), decoder)
+    source.check_all_taken()
+    assert made.taps == taps and made.config.rope.axes == decoder.config.rope.axes
+
+
+def test_a_head_with_random_weights(qwen, tmp_path):
+    head = write_eagle(tmp_path / "head", 96)
+    (head / "model.safetensors").unlink()
+    with VLM(qwen, device="cpu", random_weights=True, draft_model=head) as model:
+        assert len(model.ask("Hi", max_tokens=9, ignore_eos=True).token_ids) == 9
+
+
+@pytest.mark.parametrize(
+    ("layout", "change", "message"),
+    [
+        ({"width": 64}, None, r"for another model.*\(64, 384\), not \(96, 384\)"),
+        ({TAPS: [1, 2, 8]}, None, r"layers \[1, 2, 8\], but the model has 8"),
+        ({"ids": [*LIVE, 384]}, None, "d2t points outside"),
+        ({}, lambda tensors: tensors.pop("d2t"), "head: the checkpoint lacks the tensor d2t"),
+        ({}, lambda tensors: tensors.update(extra=torch.ones(1)), "no use for .* extra"),
+        ({"quantization_config": {"bits": 4}}, None, "quantized heads"),
+    ],
+    ids=["width", "taps", "offsets", "missing", "left over", "quantized"],
+)
+def test_a_wrong_head(qwen, tmp_path, layout, change, message):
+    head = write_eagle(tmp_path / "head", **{"width": 96, **layout})
+    with pytest.raises(LoadError, match=message):
+        Rig(qwen, draft=rewrite(head, change) if change else head)
+
+
+def test_what_cannot_draft(qwen, tmp_path):
+    with pytest.raises(LoadError, match="has no NextN layer"):
+        Rig(qwen, draft="nextn")
+    with pytest.raises(LoadError, match="not an EAGLE3 head"):
+        Rig(qwen, draft=shutil.copytree(qwen, tmp_path / "copy"))
+    with pytest.raises(LoadError, match="draft_model is ngram, nextn or an EAGLE3 head"):
+        VLM(qwen, draft_model="./ngrams")

@@ -86,3 +86,4 @@ def test_embeddings_name_their_adapter(tiny_qwen, tmp_path):
             for name in ("tiny", "a")
         )
     assert (base.model, adapted.model) == ("tiny", "a")
+    assert base.data[0].embedding != pytest.approx(adapted.data[0].embedding, abs=1e-3)

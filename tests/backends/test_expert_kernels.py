@@ -75,6 +75,17 @@ def test_experts(fast, rows, count, shared):
     assert_close(ours, expected)
 
 
+@pytest.mark.parametrize("rows", [1, 20])
+def test_single_products_of_experts(fast, rows):
+    """The last two have an adapter's sizes, far below a tile's."""
+    experts = Experts(random(5, 144, 136), random(5, 136, 72))
+    ids = torch.rand(rows, 5, device=DEVICE).topk(3).indices.int()
+    ours, exact = (x.expert_product(Routes(ids, ids * 1.0), experts) for x in (fast, reference))
+    for outputs, inputs in ((144, 136), (16, 136), (136, 16)):
+        x, weights = random(rows * 3, inputs), random(5, outputs, inputs) * inputs**-0.5
+        assert_close(ours(x, weights, None), exact(wide(x), wide(weights), None))
+
+
 def test_quick_gelu(fast):
     x = random(3, 1100) * 3
     assert_close(fast.activate(x, "quick_gelu"), reference.activate(wide(x), "quick_gelu"))

@@ -128,7 +128,7 @@ def test_replicas_keep_conversations_together_and_outlive_a_death(qwen, tiny_qwe
             assert again.json()["usage"]["prompt_tokens_details"]["cached_tokens"] >= 25
 
         adapted = post(firsts[0], model="a")
-        assert adapted.json()["model"] == "a"
+        assert adapted.json()["model"] == "a" and text(adapted) != wanted[0]
         assert adapted.json()["usage"]["prompt_tokens_details"]["cached_tokens"] == 0
 
         *events, done = re.findall("data: (.*)", post(firsts[0], stream=True).text)

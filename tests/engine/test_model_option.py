@@ -97,4 +97,5 @@ def test_adapters_share_nothing_in_a_real_engine(tiny_qwen, qwen, tmp_path):
     assert all(reply.usage.cached_tokens >= 32 for reply in again)
     assert [reply.token_ids for reply in again] == [reply.token_ids for reply in first]
     assert first[0].token_ids == qwen.ask("What?", picture, **short).token_ids
+    assert len({tuple(r.token_ids) for r in first}) == 3
     assert row.text == first[2].text

@@ -154,6 +154,11 @@ class Experts:
     scales: tuple[Tensor, Tensor] | None = None  # of the two, if they are FP8; their inputs are not
 
 
+class ExpertProduct(Protocol):
+    def __call__(self, x: Tensor, weights: Matrix, scales: Tensor | None, /) -> Tensor:
+        """[rows * chosen, inputs], each times its own expert's in [experts, outputs, inputs]."""
+
+
 class Download(Protocol):
     """Tensors on their way to the host."""
 

@@ -7,7 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from vlm.layers.weights import Weights
+from vlm.layers.weights import Pair, Weights
+
+_ALIGNMENT = 16  # of the experts' ranks, which are a width to their kernel
 
 
 @dataclass(frozen=True)
@@ -15,6 +17,7 @@ class LowRank:
     """All adapters side by side. Every row takes both products, and keeps only its own ranks.
 
     So the work has one shape whatever the mix of adapters, as a CUDA graph needs.
+    For a mixture's experts, `down` and `up` have the experts first.
     """
 
     down: Tensor  # [ranks, inputs]
@@ -24,16 +27,33 @@ class LowRank:
     @staticmethod
     def load(weights: Weights, inputs: int, outputs: int) -> "LowRank | None":
         """For the layer at this scope, cut as its weight is. None if no adapter changes it."""
+        pairs = [adapter.pair(weights.prefix, inputs, outputs) for adapter in weights.adapters]
+        return LowRank._join(weights, pairs)
+
+    @staticmethod
+    def load_experts(
+        weights: Weights, name: str, count: int, inputs: int, outputs: int
+    ) -> "LowRank | None":
+        asked = weights.prefix, name, count, inputs, outputs
+        low = LowRank._join(weights, [adapter.expert_pair(*asked) for adapter in weights.adapters])
+        if low is None:
+            return None
+        spare = -len(low.owners) % _ALIGNMENT
+        down, up = F.pad(low.down, (0, 0, 0, spare)), F.pad(low.up, (0, spare))
+        return LowRank(down.contiguous(), up.contiguous(), F.pad(low.owners, (0, spare)))
+
+    @staticmethod
+    def _join(weights: Weights, pairs: Sequence[Pair | None]) -> "LowRank | None":
         downs, ups, owners = [], [], []
-        for number, adapter in enumerate(weights.adapters, 1):
-            if pair := adapter.pair(weights.prefix, inputs, outputs):
-                downs.append(pair[0][:, weights.inputs])
-                ups.append(pair[1][weights.outputs])
-                owners += [number] * len(pair[0])
+        for number, pair in enumerate(pairs, 1):
+            if pair:
+                downs.append(pair[0][..., weights.inputs])
+                ups.append(pair[1][..., weights.outputs, :])
+                owners += [number] * pair[0].shape[-2]
         if not owners:
             return None
         device, dtype = weights.backend.device, weights.backend.dtype
-        down, up = torch.cat(downs).to(device, dtype), torch.cat(ups, 1).to(device, dtype)
+        down, up = torch.cat(downs, -2).to(device, dtype), torch.cat(ups, -1).to(device, dtype)
         return LowRank(down, up, torch.tensor(owners, device=device))
 
     @staticmethod

@@ -13,7 +13,9 @@ from vlm.layers.weights import Weights
 class Embedding:
     def __init__(self, weights: Weights, count: int, width: int) -> None:
         self._group = weights.backend.group
-        self._own = self._group.share(count)
+        self.stored, self._own = weights, self._group.share(count)
+        for adapter in weights.adapters:
+            adapter.check_table(weights.prefix, weights, count, width)
         self.table = weights.cut(outputs=self._own).plain("weight", count, width)
         self._low = LowRank.load(weights.cut(inputs=self._own), count, width)
 
@@ -39,6 +41,8 @@ class Head:
 
     @staticmethod
     def load(weights: Weights, count: int, width: int, tied: Embedding | None = None) -> "Head":
+        for adapter in weights.adapters:
+            adapter.check_table(weights.prefix, tied.stored if tied else weights, count, width)
         weights = weights.cut(outputs=weights.backend.group.share(count))
         if tied is None:
             return Head(Linear.load(weights, width, count, bias=False), count)
@@ -53,4 +57,7 @@ class Head:
         """Their logits become 0."""
         own, weight = self.linear.backend.group.share(self.count), self.linear.weight
         assert isinstance(weight, Tensor)  # only the layers' weights stay packed
-        weight[[i - own.start for i in ids if own.start <= i < own.stop]] = 0
+        rows = [i - own.start for i in ids if own.start <= i < own.stop]
+        weight[rows] = 0
+        if self.linear.low:
+            self.linear.low.up[rows] = 0

@@ -12,6 +12,7 @@ from vlm.backends.types import Matrix, Quantized
 
 Index = tuple[slice, ...]  # into a stored tensor; () is all of it
 ALL = slice(None)
+Pair = tuple[Tensor, Tensor]  # [..., rank, inputs] and [..., outputs, rank], on the host
 
 
 class TensorSource(Protocol):
@@ -34,8 +35,16 @@ class TensorSource(Protocol):
 
 
 class Adapter(Protocol):
-    def pair(self, prefix: str, inputs: int, outputs: int) -> tuple[Tensor, Tensor] | None:
-        """[rank, inputs] and [outputs, rank] on the host, whose product it adds to that layer."""
+    def pair(self, prefix: str, inputs: int, outputs: int) -> Pair | None:
+        """What it adds to that layer is their product."""
+
+    def expert_pair(
+        self, prefix: str, name: str, count: int, inputs: int, outputs: int
+    ) -> Pair | None:
+        """With the experts first. `name` is gate_up_proj or down_proj."""
+
+    def check_table(self, prefix: str, stored: "Weights", count: int, width: int) -> None:
+        """Raises LoadError if it has a table for that layer which is not the `stored` one."""
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,17 @@
 """A mixture of experts, in the place of a layer's MLP."""
 
+from dataclasses import replace
 from functools import partial
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from vlm.backends.reference.experts import choose
 from vlm.backends.reference.quantized import join, restore
-from vlm.backends.types import Experts, Matrix, Router
+from vlm.backends.types import Experts, Matrix, Router, Routes
 from vlm.layers.linear import Linear
+from vlm.layers.lora import LowRank
 from vlm.layers.mlp import GatedMLP
 from vlm.layers.weights import Weights, halves
 from vlm.llm.config import ExpertsConfig
@@ -28,6 +32,9 @@ class Mixture:
             both, dtype = (self.experts.gate_up, self.experts.down), self._backend.dtype
             first, second = (self._backend.quantize(restore(x, dtype)) for x in both)
             self.experts = Experts(first.values, second.values, (first.scales, second.scales))
+        wide = replace(weights.in_dtype(torch.float32), adapters=weights.adapters)
+        self._router_low = LowRank.load(wide / "gate", width, config.count)
+        self._lows = _load_lows(weights / "experts", config.count, width, config.width)
         self.shared, self._shared_gate = None, None
         if config.shared_width:
             scope = weights.either("shared_expert", "shared_experts")
@@ -38,7 +45,36 @@ class Mixture:
 
     def __call__(self, x: Tensor, adapters: Tensor | None) -> Tensor:
         shared = self._backend.start(partial(self._share, adapters), x) if self.shared else None
-        return self._backend.mix(x, self._backend.route(x, self.router), self.experts, shared)
+        routes = self._route(x, adapters)
+        if not any(self._lows):
+            return self._backend.mix(x, routes, self.experts, shared)
+        assert adapters is not None
+        out = self._mix_adapted(x, routes, adapters)
+        return out.add_(shared()) if shared else out
+
+    def _route(self, x: Tensor, adapters: Tensor | None) -> Routes:
+        if self._router_low is None:
+            return self._backend.route(x, self.router)
+        x, router = x.float(), self.router
+        logits = self._router_low.add(F.linear(x, router.weight.float()), x, adapters)
+        return choose(logits, router.routing, router.bias)
+
+    def _mix_adapted(self, x: Tensor, routes: Routes, adapters: Tensor) -> Tensor:
+        """Each row is repeated for each of its experts, whose low ranks are further products."""
+        experts, (rows, chosen) = self.experts, routes.ids.shape
+        product = self._backend.expert_product(routes, experts)
+
+        def project(x: Tensor, which: int) -> Tensor:
+            weights = (experts.gate_up, experts.down)[which]
+            out = product(x, weights, experts.scales[which] if experts.scales else None)
+            if low := self._lows[which]:
+                ranks = low.keep(product(x, low.down, None).view(rows, chosen, -1), adapters)
+                out += product(ranks.flatten(0, 1), low.up, None)
+            return out
+
+        inner = self._backend.gate(project(x.repeat_interleave(chosen, 0), 0))
+        made = project(inner, 1).view(rows, chosen, -1)
+        return torch.bmm(routes.shares[:, None].to(x.dtype), made)[:, 0]
 
     def _share(self, adapters: Tensor | None, x: Tensor) -> Tensor:
         assert self.shared is not None
@@ -67,6 +103,16 @@ def _load(weights: Weights, count: int, width: int, inner: int) -> Experts:
     gate_up = join([weights.cut(outputs=own).matrix(name, inner, width) for name in names], dtype)
     down = [last.matrix(f"{i}.down_proj.weight", width, inner) for i in range(count)]
     return Experts(_by_expert(gate_up, count), _by_expert(join(down, dtype), count))
+
+
+def _load_lows(
+    weights: Weights, count: int, width: int, inner: int
+) -> tuple[LowRank | None, LowRank | None]:
+    """What adapters add to the experts' two matrices."""
+    own = weights.backend.group.share(inner)
+    if first := LowRank.load_experts(weights, "gate_up_proj", count, width, 2 * inner):
+        first = replace(first, up=torch.cat([first.up[:, half] for half in halves(own, inner)], 1))
+    return first, LowRank.load_experts(weights.cut(inputs=own), "down_proj", count, inner, width)
 
 
 def _by_expert(rows: Matrix, count: int) -> Matrix:

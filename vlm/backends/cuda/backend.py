@@ -15,7 +15,7 @@ from vlm.backends.cuda.attention import SplitPaged
 from vlm.backends.cuda.graphs import Replayed
 from vlm.backends.cuda.kernels import fp8, heads, quantized, rowwise
 from vlm.backends.cuda.kernels.activations import quick_gelu
-from vlm.backends.cuda.kernels.experts import mix
+from vlm.backends.cuda.kernels.experts import Grouped, mix
 from vlm.backends.cuda.kernels.latent import TritonLatent
 from vlm.backends.cuda.kernels.matvec import matvec
 from vlm.backends.cuda.kernels.packed import Packed
@@ -29,6 +29,7 @@ from vlm.backends.types import (
     AttendPacked,
     AttentionShape,
     Download,
+    ExpertProduct,
     Experts,
     PagedAttention,
     PagedLayout,
@@ -193,6 +194,9 @@ class CudaBackend(Backend):
         self, x: Tensor, routes: Routes, experts: Experts, shared: Callable[[], Tensor] | None
     ) -> Tensor:
         return mix(x, routes, experts, shared)
+
+    def expert_product(self, routes: Routes, experts: Experts) -> ExpertProduct:
+        return Grouped(routes.ids, experts)
 
     norm_heads = staticmethod(heads.norm_heads)
     store_latent = staticmethod(heads.store_latent)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import psutil
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from vlm.backends.group import ALONE
 from vlm.backends.reference.attention import ReferencePaged, attend_packed, rotate, store
-from vlm.backends.reference.experts import choose, mix
+from vlm.backends.reference.experts import by_expert, choose, mix
 from vlm.backends.reference.quantized import restore
 from vlm.backends.types import (
     FP8,
@@ -20,6 +21,7 @@ from vlm.backends.types import (
     AttendPacked,
     AttentionShape,
     Download,
+    ExpertProduct,
     Experts,
     PagedAttention,
     Quantized,
@@ -197,6 +199,10 @@ class Backend:
     ) -> Tensor:
         """The sum of each row's experts by their shares, and of what `shared` returns."""
         return mix(x, routes, experts) + (shared() if shared else 0)
+
+    def expert_product(self, routes: Routes, experts: Experts) -> ExpertProduct:
+        """For a mixture that is put together from single products, as adapters need."""
+        return partial(by_expert, routes.ids)
 
     # Attention
 

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from vlm.backends.reference.quantized import restore
-from vlm.backends.types import Experts, Routes, Routing
+from vlm.backends.types import Experts, Matrix, Routes, Routing
 
 
 def choose(logits: Tensor, routing: Routing, bias: Tensor | None) -> Routes:
@@ -26,10 +26,8 @@ def choose(logits: Tensor, routing: Routing, bias: Tensor | None) -> Routes:
 
 def mix(x: Tensor, routes: Routes, experts: Experts) -> Tensor:
     def product(rows: Tensor, expert: int, which: int) -> Tensor:
-        matrix = restore((experts.gate_up, experts.down)[which][expert], rows.dtype)
-        if experts.scales:
-            matrix = (matrix.float() * experts.scales[which][expert]).to(rows.dtype)
-        return F.linear(rows, matrix)
+        weights = (experts.gate_up, experts.down)[which]
+        return _linear(rows, weights, experts.scales[which] if experts.scales else None, expert)
 
     out = torch.zeros_like(x, dtype=torch.float32)
     for expert in routes.ids.unique().tolist():
@@ -38,3 +36,19 @@ def mix(x: Tensor, routes: Routes, experts: Experts) -> Tensor:
         made = product(F.silu(gate) * up, expert, 1)
         out.index_add_(0, rows, made * routes.shares[rows, ranks, None])
     return out.to(x.dtype)
+
+
+def by_expert(ids: Tensor, x: Tensor, weights: Matrix, scales: Tensor | None) -> Tensor:
+    """`x` has a row for each of `ids`."""
+    out = x.new_empty(len(x), weights.shape[1])
+    for expert in ids.unique().tolist():
+        own = ids.flatten() == expert
+        out[own] = _linear(x[own], weights, scales, expert)
+    return out
+
+
+def _linear(x: Tensor, weights: Matrix, scales: Tensor | None, expert: int) -> Tensor:
+    matrix = restore(weights[expert], x.dtype)
+    if scales is not None:
+        matrix = (matrix.float() * scales[expert]).to(x.dtype)
+    return F.linear(x, matrix)

@@ -149,35 +149,46 @@ def _combine(
     tl.store(out + row * WIDTH + column, total, column < WIDTH)
 
 
-def mix(x: Tensor, routes: Routes, experts: Experts, shared: Callable[[], Tensor] | None) -> Tensor:
-    (rows, chosen), (count, width, inner) = routes.ids.shape, experts.down.shape
-    pairs = blocks = rows * chosen
-    tiling = next(tiling for most, tiling in TILINGS.items() if pairs <= most * count)
-    if isinstance(experts.gate_up, Quantized) or isinstance(experts.down, Quantized):
-        tiling = Tiling(min(tiling.pairs, 64), 64, 128, 4, 3)  # unpacking takes registers
-    order = counts = None
-    if rows > UNGROUPED_ROWS:
-        order, counts = routes.ids.new_empty(count, rows), routes.ids.new_empty(count)
-        _group[(count,)](routes.ids, order, counts, rows, chosen, 2048, num_warps=8)
-        blocks = min(pairs, pairs // tiling.pairs + count)
+class Grouped:
+    """Groups the pairs once, for any number of products."""
 
-    def product(x: Tensor, weights: Matrix, gated: bool) -> Tensor:
-        scales = experts.scales[not gated] if experts.scales else None
-        out, (_, outputs, inputs) = x.new_empty(pairs, inner if gated else width), weights.shape
+    def __init__(self, ids: Tensor, experts: Experts) -> None:
+        (rows, chosen), count = ids.shape, len(experts.down)
+        pairs = blocks = rows * chosen
+        tiling = next(tiling for most, tiling in TILINGS.items() if pairs <= most * count)
+        if isinstance(experts.gate_up, Quantized) or isinstance(experts.down, Quantized):
+            tiling = Tiling(min(tiling.pairs, 64), 64, 128, 4, 3)  # unpacking takes registers
+        order = counts = None
+        if rows > UNGROUPED_ROWS:
+            order, counts = ids.new_empty(count, rows), ids.new_empty(count)
+            _group[(count,)](ids, order, counts, rows, chosen, 2048, num_warps=8)
+            blocks = min(pairs, pairs // tiling.pairs + count)
+        self._ids, self._order, self._counts = ids, order, counts
+        self._tiling, self._blocks = tiling, blocks
+
+    def __call__(
+        self, x: Tensor, weights: Matrix, scales: Tensor | None, gated: bool = False
+    ) -> Tensor:
+        (rows, chosen), (count, outputs, inputs) = self._ids.shape, weights.shape
+        out, tiling = x.new_empty(rows * chosen, outputs // 2 if gated else outputs), self._tiling
         zeros, depth, group = None, tiling.depth, 0
         if isinstance(weights, Quantized):
             scales, zeros, depth, group = weights.scales, weights.zeros, weights.run, weights.group
             weights = weights.words
-        _product[(blocks * -(-outputs // tiling.columns),)](
-            *(x, weights, scales, zeros, out, routes.ids, order, counts, rows),
-            *(count, 1 << (count - 1).bit_length(), chosen, outputs, inputs, gated),
+        _product[(self._blocks * -(-outputs // tiling.columns),)](
+            *(x.contiguous(), weights, scales, zeros, out, self._ids, self._order, self._counts),
+            *(rows, count, 1 << (count - 1).bit_length(), chosen, outputs, inputs, gated),
             *(tiling.pairs, tiling.columns, depth, group),
             num_warps=tiling.warps,
             num_stages=tiling.stages,
         )
         return out
 
-    made = product(product(x.contiguous(), experts.gate_up, True), experts.down, False)
+
+def mix(x: Tensor, routes: Routes, experts: Experts, shared: Callable[[], Tensor] | None) -> Tensor:
+    (rows, chosen), width = routes.ids.shape, experts.down.shape[1]
+    product, (first, second) = Grouped(routes.ids, experts), experts.scales or (None, None)
+    made = product(product(x, experts.gate_up, first, gated=True), experts.down, second)
     out, extra = x.new_empty(rows, width), shared() if shared else None
     _combine[(rows, -(-width // 1024))](made, routes.shares, extra, out, chosen, width, 1024)
     return out

@@ -68,10 +68,10 @@ async def main(model, drafter, random):
         slow, fast = (median(run[i][1] for run in runs) for i in range(2))
         step, tokens = slow / (len(plain.token_ids) - 1), len(reply.token_ids) - 1
         print(
-            f"{name}: {tokens + 1} tokens, {'the same' if plain.text == reply.text else 'not the same'}; "
+            f"{name}: {tokens + 1} tokens, {'not ' * (plain.text != reply.text)}the same; "
             f"{step:.2f} ms each, and {fast / tokens:.2f} with drafts; "
             f"{accepted} of {drafted} accepted; "
-            f"a step costs {fast / (tokens - accepted) / step:.2f} plain ones\n  {reply.text[:300]!r}"
+            f"a step costs {fast / (tokens - accepted) / step:.2f} plain ones"
         )
     for engine in engines:
         engine.close()

@@ -227,17 +227,25 @@ def test_a_router_alone_and_a_few_experts(tmp_path, monkeypatch):
     check(rig_of(folder, tuned[:1]), tuned[:1], wanted[:1])
 
 
-def test_on_the_cuda_backend(mixture, monkeypatch):
-    from tests.support.kernels import GPU, fast_backend
+@pytest.mark.skipif(torch.cuda.is_available(), reason="with a GPU, Triton does not interpret")
+def test_on_the_interpreted_cuda_backend(mixture, monkeypatch):
+    from tests.support.kernels import fast_backend
 
     folder, tuned, wanted = mixture
-    if GPU:  # bfloat16 may choose other experts, and so other tokens
-        rig = rig_of(folder, tuned, device="cuda", dtype="bfloat16")
-        for ours, theirs in zip(rig.run(*(question(rig, x) for x in tuned)), wanted, strict=True):
-            assert (ours.logits[0] - theirs[0]).square().mean().sqrt() < 0.2 * theirs[0].std()
-    else:
-        monkeypatch.setattr("vlm.runtime.worker.open_backend", lambda *_: fast_backend())
-        check(rig_of(folder, tuned), tuned, wanted)
+    monkeypatch.setattr("vlm.runtime.worker.open_backend", lambda *_: fast_backend())
+    check(rig_of(folder, tuned), tuned, wanted)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_in_bfloat16(tmp_path, device):
+    """Every expert is always chosen, since one changed route would swamp the rounding."""
+    every = {"n_routed_experts": 3, "n_group": 1, "topk_group": 1}
+    model = text_model(folder := write_backbone(tmp_path / "base", "deepseek_v3", **every))
+    tuned = [Tuned(None, model), tune(tmp_path / "all", model, target_modules="all-linear")]
+    rig = rig_of(folder, tuned, device=device, dtype="bfloat16")
+    plain, adapted = wanted = [their_logits(rig, each) for each in tuned]
+    for ours, theirs in zip(rig.run(*(question(rig, x) for x in tuned)), wanted, strict=True):
+        assert (ours.logits - theirs)[0].norm() < 0.2 * (adapted - plain)[0].norm()
 
 
 def test_the_ranks_parts_of_a_mixture_add_up(mixture):

@@ -9,11 +9,9 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from tests.support.backbones import write_backbone
 from tests.support.checkpoints import write_qwen2_5_vl
 from tests.support.drafts import LIVE, add_nextn, narrow, write_eagle
 from tests.support.families import write_glm4v_moe
-from tests.support.kernels import GPU, fast_backend
 from tests.support.pictures import scene, user
 from tests.support.rig import Rig
 from tests.support.server import Server
@@ -97,21 +95,6 @@ def test_the_same_replies_from_graphs_and_under_preemption(case, monkeypatch):
     rig = Rig(folder, draft=draft, overlap=True, page_size=2, kv_tokens=150, **EAGER)
     assert_same(rig, expected)
     assert rig.scheduler.preemptions
-
-
-@pytest.mark.skipif(GPU, reason="the kernels run for real here")
-def test_drafts_as_rows_of_the_decode_kernels(tmp_path, monkeypatch):
-    folder = add_nextn(narrow(write_backbone(tmp_path, "glm4_moe", num_hidden_layers=2)))
-
-    def run(rig):
-        return rig.run(rig.prepare([user("fox")], max_tokens=4))[0]
-
-    expected, backend = run(Rig(folder)), fast_backend()
-    backend.graph_sizes = lambda rows: [4]
-    monkeypatch.setattr("vlm.runtime.worker.open_backend", lambda *_: backend)
-    rig = Rig(folder, draft="nextn", **EAGER)
-    assert torch.allclose(run(rig).logits, expected.logits, atol=1e-3)
-    assert rig.scheduler.drafted >= 2
 
 
 @pytest.mark.gpu

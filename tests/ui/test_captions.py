@@ -8,8 +8,9 @@ import zipfile
 from playwright.sync_api import expect
 
 from tests.processors.media.drawn import coloured_pages
+from tests.support.server import eventually
 from tests.ui.scripted import Script
-from tests.ui.visitor import Visitor, until
+from tests.ui.visitor import Visitor
 
 RED = coloured_pages(["red"], "PNG")
 
@@ -56,9 +57,9 @@ def test_a_stopped_job_frees_the_api_and_goes_on_later(user, api):
     user.add_to_caption({f"{number}.png": RED for number in range(12)})
     user.button("Caption all").click()
     expect(user.page.locator("#gallery header")).to_contain_text("2 of 12 captioned")
-    until(lambda: api.streams == 8)
+    eventually(lambda: api.streams == 8)
     user.button("Stop").click()
-    until(lambda: not api.streams)
+    eventually(lambda: not api.streams)
     api.reset()
     user.button("Caption all").click()
     expect(user.page.locator("#gallery header")).to_contain_text("12 of 12 captioned")

@@ -9,8 +9,9 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.processors.media.drawn import coloured_pages, quadrants, saved
+from tests.support.server import eventually
 from tests.ui.scripted import Script, attached
-from tests.ui.visitor import until, uploads
+from tests.ui.visitor import uploads
 
 RED, BLUE = (coloured_pages([colour], "PNG", (400, 200)) for colour in ("red", "blue"))
 SEEN = {"kind": "image", "tokens": 64, "size": [400, 200], "seen_size": [224, 112]}
@@ -119,7 +120,7 @@ def test_retry_edit_reload_and_new_chat_keep_the_attachments_right(user, api):
     user.page.once("dialog", lambda dialog: dialog.accept())
     user.button("Delete chat").last.click()
     expect(user.page.locator("[data-do=open]")).to_have_text(["Fresh"])
-    until(lambda: user.page.request.get(source).status == 404)
+    eventually(lambda: user.page.request.get(source).status == 404)
 
 
 def test_leaving_an_answer_ends_its_request(user, api):
@@ -131,15 +132,15 @@ def test_leaving_an_answer_ends_its_request(user, api):
     expect(user.answers.get_by_text("Hmm.")).to_be_visible()  # the fold stayed open
     expect(user.box).to_have_value("Typed meanwhile")
     user.button("New chat").click()
-    until(lambda: not api.streams)
+    eventually(lambda: not api.streams)
     expect(user.button("Submit")).to_be_visible()
     expect(user.answers).to_have_count(0)
 
     api.script = Script("", endless=True)  # as during a long prefill
     user.send("Second")
-    until(lambda: api.streams)
+    eventually(lambda: api.streams)
     user.page.reload()
-    until(lambda: not api.streams)
+    eventually(lambda: not api.streams)
     expect(user.answers).to_contain_text("Stopped.")
     assert len(api.requests) == 2
 

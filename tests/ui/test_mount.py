@@ -9,8 +9,7 @@ import psutil
 import pytest
 
 from tests.processors.media.drawn import coloured_pages
-from tests.support.server import VLM_COMMAND, Server
-from tests.ui.visitor import until
+from tests.support.server import VLM_COMMAND, Server, eventually
 from vlm_ui.store import FILE_BYTES
 
 
@@ -35,13 +34,13 @@ def test_the_chat_starts_when_visited_and_ends_with_the_server(tiny_qwen, tmp_pa
         assert http.get("/v1/nothing").json()["error"] and not chats()
         assert "gradio" in http.get("/").text
         chats()[0].kill()
-        until(lambda: http.get("/").status_code == 200)
+        eventually(lambda: http.get("/").status_code == 200)
         http.post("/gradio_api/upload", files={"files": ("mine.bin", b"x" * 3_000_000)})
         (upload,) = tmp_path.rglob("mine.bin")
         assert http.get(f"/gradio_api/file={upload}").content == b"x" * 3_000_000
         (chat,) = chats()
-    until(lambda: not list(tmp_path.glob("vlm-chat-*")))  # though the server was killed
-    until(lambda: not chat.is_running() or chat.status() == psutil.STATUS_ZOMBIE)
+    eventually(lambda: not list(tmp_path.glob("vlm-chat-*")))  # though the server was killed
+    eventually(lambda: not chat.is_running() or chat.status() == psutil.STATUS_ZOMBIE)
 
 
 def test_an_upload_is_its_owners_alone_and_never_a_page(http, url):

@@ -9,8 +9,7 @@ from playwright.sync_api import expect
 
 from tests.processors.media.drawn import movie, saved
 from tests.support.checkpoints import SMOLVLM2
-from tests.support.server import Server
-from tests.ui.visitor import until
+from tests.support.server import Server, eventually
 from vlm_ui.examples import picture
 
 pytestmark = pytest.mark.weights
@@ -91,10 +90,10 @@ def test_stop_frees_the_engine(sign_in, server):
     user.set("JSON schema", '{"type": "array", "items": {"type": "integer"}, "minItems": 1000}')
     answer = user.send("Count.")
     expect(answer.locator(".reply")).to_contain_text(",")
-    until(lambda: "vlm_sequences_running 1.0" in metrics())
+    eventually(lambda: "vlm_sequences_running 1.0" in metrics())
     user.button("Stop").click()
     expect(answer).to_contain_text("Stopped.")
-    until(lambda: "vlm_sequences_running 0.0" in metrics(), seconds=10)
+    eventually(lambda: "vlm_sequences_running 0.0" in metrics(), seconds=10)
     expect(answer.locator(".reply")).to_contain_text(",")
 
 

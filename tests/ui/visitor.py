@@ -3,7 +3,6 @@
 import mimetypes
 import re
 import subprocess
-import time
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -20,14 +19,6 @@ def web_chat(*flags, env=None):
             process.terminate()
             log = line + process.communicate()[1]
     assert "Traceback" not in log, log
-
-
-def until(condition, seconds=60):
-    deadline = time.monotonic() + seconds
-    while not (result := condition()):
-        assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.05)
-    return result
 
 
 def uploads(files):

@@ -13,7 +13,7 @@ from vlm.backends.types import Experts, Matrix, Router, Routes
 from vlm.layers.linear import Linear
 from vlm.layers.lora import LowRank
 from vlm.layers.mlp import GatedMLP
-from vlm.layers.weights import Weights, halves
+from vlm.layers.weights import ALL, Weights, halves
 from vlm.llm.config import ExpertsConfig
 
 
@@ -22,17 +22,15 @@ class Mixture:
 
     def __init__(self, config: ExpertsConfig, width: int, weights: Weights) -> None:
         self._backend, routing, bias = weights.backend, config.routing, None
+        wide = replace(weights.in_dtype(torch.float32), adapters=weights.adapters)
         if routing.sigmoid:  # in bfloat16 the biases would be coarser than the scores' differences
-            bias = weights.in_dtype(torch.float32).take(
-                "gate.e_score_correction_bias", config.count
-            )
+            bias = wide.take("gate.e_score_correction_bias", config.count)
         self.router = Router(routing, weights.take("gate.weight", config.count, width), bias)
         self.experts = _load(weights / "experts", config.count, width, config.width)
         if self._backend.fp8_weights:
             both, dtype = (self.experts.gate_up, self.experts.down), self._backend.dtype
             first, second = (self._backend.quantize(restore(x, dtype)) for x in both)
             self.experts = Experts(first.values, second.values, (first.scales, second.scales))
-        wide = replace(weights.in_dtype(torch.float32), adapters=weights.adapters)
         self._router_low = LowRank.load(wide / "gate", width, config.count)
         self._lows = _load_lows(weights / "experts", config.count, width, config.width)
         self.shared, self._shared_gate = None, None
@@ -85,17 +83,17 @@ class Mixture:
 def _load(weights: Weights, count: int, width: int, inner: int) -> Experts:
     """Experts are stored one by one, or fused with either their inputs or their outputs last."""
     own, dtype = weights.backend.group.share(inner), weights.backend.dtype
-    last, stored = (
-        weights.cut(inputs=own),
-        [weights.shape(x) for x in ("gate_up_proj", "down_proj")],
-    )
+    last = weights.cut(inputs=own)
+    stored = [weights.shape(x) for x in ("gate_up_proj", "down_proj")]
     if any(stored):
         turned = stored == [(count, width, 2 * inner), (count, inner, width)]
 
         def fused(scope: Weights, name: str, *sizes: int) -> Matrix:
             return scope.matrix(name, count, *sizes[:: -1 if turned else 1], transposed=turned)
 
-        scopes = [weights.cut(outputs=half) for half in halves(own, inner)]
+        # A cut is copied on the host, which is slow, so a lone rank reads both halves at once.
+        cuts = halves(own, inner) if weights.backend.group.size > 1 else [ALL]
+        scopes = [weights.cut(outputs=cut) for cut in cuts]
         both = [fused(scope, "gate_up_proj", 2 * inner, width) for scope in scopes]
         gate_up = join(both, dtype, lambda parts: torch.cat(parts, 1))
         return Experts(gate_up, fused(last, "down_proj", width, inner))

@@ -19,6 +19,7 @@ from vlm.backends import Backend
 from vlm.checkpoint import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Checkpoint
 from vlm.errors import LoadError
 from vlm.layers.weights import ALL, Index, Pair, TensorSource, Weights
+from vlm.models.sources import Derived
 
 # Versions of transformers nest the same layers in different ones of these.
 _WRAPPERS = re.compile(r"^(?:(?:base_model|model|language_model|text_model)\.)+")
@@ -221,20 +222,12 @@ class PeftAdapter:
         raise LoadError(f"the adapter {self._name!r}: {why}") from None
 
 
-class Merged:
+class Merged(Derived):
     """A source whose tensors have an adapter's changes in them."""
 
     def __init__(self, source: TensorSource, adapter: PeftAdapter) -> None:
-        self._source, self._adapter = source, adapter
-
-    def has(self, prefix: str) -> bool:
-        return self._source.has(prefix)
-
-    def shape(self, name: str) -> tuple[int, ...] | None:
-        return self._source.shape(name)
-
-    def skip(self, prefix: str) -> None:
-        self._source.skip(prefix)
+        super().__init__(source)
+        self._adapter = adapter
 
     def read(self, name: str, shape: tuple[int, ...], backend: Backend, index: Index) -> Tensor:
         return self._adapter.merged(name, self._source.read(name, shape, backend, ()))[index]

@@ -11,23 +11,16 @@ from vlm.backends.types import FP8, Quantized
 from vlm.errors import LoadError
 from vlm.layers.weights import ALL, Index, TensorSource, shape_of
 from vlm.models.schemes import NARROWEST_GROUP, Scheme
+from vlm.models.sources import Derived
 
 
-class QuantizedTensors:
+class QuantizedTensors(Derived):
     """A source in which a quantized matrix goes by the name and shape of the plain one."""
 
     def __init__(self, source: TensorSource, scheme: Scheme, random: bool) -> None:
-        self._source, self._scheme, self._random = source, scheme, random
+        super().__init__(source)
+        self._scheme, self._random = scheme, random
         self.size = 0  # of all that has been read, in 16-bit values
-
-    def has(self, prefix: str) -> bool:
-        return self._source.has(prefix)
-
-    def shape(self, name: str) -> tuple[int, ...] | None:
-        return self._source.shape(name)
-
-    def skip(self, prefix: str) -> None:
-        self._source.skip(prefix)
 
     def read(self, name: str, shape: tuple[int, ...], backend: Backend, index: Index) -> Tensor:
         self.size += math.prod(shape_of(shape, index))

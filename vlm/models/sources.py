@@ -12,7 +12,7 @@ from vlm.backends import Backend
 from vlm.backends.types import FP8
 from vlm.checkpoint import Checkpoint
 from vlm.errors import LoadError
-from vlm.layers.weights import Index, shape_of
+from vlm.layers.weights import Index, TensorSource, shape_of
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -43,6 +43,14 @@ class _Listing:
         self, name: str, shape: tuple[int, ...], backend: Backend, index: Index, transposed: bool
     ) -> None:
         return None
+
+
+class Derived:
+    """A source that has another's names and shapes, and makes something else of its tensors."""
+
+    def __init__(self, source: TensorSource) -> None:
+        self._source = source
+        self.has, self.shape, self.skip = source.has, source.shape, source.skip
 
 
 class StoredTensors(_Listing):

@@ -59,6 +59,7 @@ def choose_sizes(backend: Backend, config: EngineConfig, model: Model) -> Sizes:
 
     # The tower and the decoder take turns, so they share their working space.
     work = step_tokens * decoder.work_per_token * item
+    work *= 2 if model.adapters else 1  # adapted layers are not fused
     slice_tokens = feature_tokens = 0
     if model.tower:
         each, feature = model.tower.work_per_token * item, model.tower.feature_width * item

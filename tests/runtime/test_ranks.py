@@ -149,6 +149,22 @@ def test_quantized_parts_stay_packed_and_add_up(tmp_path, monkeypatch, kind, sch
         assert not any(isinstance(each, torch.Tensor) for each in (*outs, down))
 
 
+def test_quantized_experts_whose_parts_are_too_narrow_to_stay_packed(tmp_path):
+    (tmp_path / "plain").mkdir()
+    folder = quantize(WRITERS["qwen3_vl_moe"](tmp_path / "plain"), "block")
+    (whole,), x = decoders(folder, 1), torch.randn(5, 160)
+    total = sum(part.layers[0].mlp(x, None) for part in decoders(folder, 2))
+    assert torch.allclose(total, whole.layers[0].mlp(x, None), atol=1e-4)
+
+
+@pytest.mark.parametrize("size", [2, 3, 4, 8])
+@pytest.mark.parametrize("total", [40, 1408, 10944, 151552, 163840, 49281])
+def test_shares_cover_a_width_evenly(total, size):
+    shares = [range(total)[Group(rank, size).share(total)] for rank in range(size)]
+    assert [index for share in shares for index in share] == list(range(total))
+    assert max(map(len, shares)) <= (1 if total % (32 * size) == 0 else 1.25) * total / size
+
+
 def test_biases_after_a_sum_are_added_once(tmp_path):
     folder = write_backbone(tmp_path, "llama")
     (whole,), parts = decoders(folder, 1), list(decoders(folder, 4))

@@ -150,6 +150,13 @@ class TestBackingOff:
         rounds = [i for i, plan in enumerate(rig.plans) if plan.chunks[0].drafted]
         assert rig.scheduler.accepted == 0 and len(rounds) < 12 and rounds[-1] > 80
 
+    @pytest.mark.parametrize(("others", "drafts"), [(0, True), (7, False)])
+    def test_where_few_in_the_batch_have_a_match(self, tiny_qwen, others, drafts):
+        rig = Rig(tiny_qwen, draft="ngram")
+        looping = rig.prepare([user("Hi")], logit_bias={70: 100})
+        rig.run(looping, *[rig.prepare([user("Hi")], repetition_penalty=100)] * others)
+        assert bool(rig.scheduler.drafted) == drafts
+
     @pytest.mark.parametrize(("requests", "drafts"), [(4, 3), (5, 2), (8, 1), (9, 0)])
     def test_from_a_large_batch(self, models, requests, drafts):
         folder, eagle = models["eagle"]

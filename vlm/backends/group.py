@@ -26,6 +26,8 @@ class Group:
     def share(self, total: int) -> slice:
         """This rank's run of a width."""
         unit = next((x for x in _UNITS if total >= _FEWEST * x * self.size), 1)
+        if total % (32 * self.size) == 0:  # the fullest rank sizes the KV pool of all
+            unit = 32
         units = -(-total // unit)
         first, last = (units * rank // self.size * unit for rank in (self.rank, self.rank + 1))
         return slice(first, min(last, total))
@@ -63,6 +65,8 @@ class Group:
         """Waits for all ranks to meet at rank 0's `listener`. They talk only over loopback."""
         for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
             os.environ.setdefault(name, "lo0" if sys.platform == "darwin" else "lo")
+        # NCCL can hang when it registers a graph's buffers that are in expandable segments.
+        os.environ.setdefault("NCCL_GRAPH_REGISTER", "0")
         descriptor = listener.detach() if listener else None
         store = dist.TCPStore(  # type: ignore[attr-defined, unused-ignore]
             "127.0.0.1", port, self.size, not self.rank, _PATIENCE, master_listen_fd=descriptor

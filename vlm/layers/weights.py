@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from vlm.backends import Backend
-from vlm.backends.types import Matrix, Quantized
+from vlm.backends.types import Matrix
 
 Index = tuple[slice, ...]  # into a stored tensor; () is all of it
 ALL = slice(None)
@@ -30,8 +30,8 @@ class TensorSource(Protocol):
 
     def read_packed(
         self, name: str, shape: tuple[int, ...], backend: Backend, index: Index, transposed: bool
-    ) -> Quantized | None:
-        """None unless the matrix is quantized. `read` gives such a matrix restored."""
+    ) -> Matrix | None:
+        """None unless the matrix is quantized. It stays so, where the kernels can take its part."""
 
 
 class Adapter(Protocol):
@@ -91,7 +91,7 @@ class Weights:
         """With its inputs last. `shape` is as stored, where if `transposed` they are not."""
         asked = self.prefix + name, shape, self.backend, self._index(shape, transposed)
         packed = self.source.read_packed(*asked, transposed) if self.packed else None
-        return packed or self.plain(name, *shape, transposed=transposed)
+        return self.plain(name, *shape, transposed=transposed) if packed is None else packed
 
     def plain(self, name: str, *shape: int, transposed: bool = False) -> Tensor:
         """Like `matrix`, but never packed."""

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from vlm.backends import Backend
 from vlm.backends.reference.quantized import pack, restore
-from vlm.backends.types import FP8, Quantized
+from vlm.backends.types import FP8, Matrix, Quantized
 from vlm.errors import LoadError
 from vlm.layers.weights import ALL, Index, TensorSource, shape_of
 from vlm.models.schemes import NARROWEST_GROUP, Scheme
@@ -23,26 +23,33 @@ class QuantizedTensors(Derived):
         self.size = 0  # of all that has been read, in 16-bit values
 
     def read(self, name: str, shape: tuple[int, ...], backend: Backend, index: Index) -> Tensor:
+        if self.has(self._scales(name)):
+            return self._restored(name, shape, backend, index, False)
         self.size += math.prod(shape_of(shape, index))
-        if not self.has(self._scales(name)):
-            return self._source.read(name, shape, backend, index)
-        whole = restore(self._load(name, shape, backend, ALL, ALL, False), backend.dtype)
-        return whole if shape_of(shape, index) == shape else whole[index].clone()
+        return self._source.read(name, shape, backend, index)
 
     def read_packed(
         self, name: str, shape: tuple[int, ...], backend: Backend, index: Index, transposed: bool
-    ) -> Quantized | None:
+    ) -> Matrix | None:
         cuts = [slice(*cut.indices(size)) for cut, size in zip(index, shape, strict=True)]
         rows, columns = cuts[:-3:-1] if transposed else cuts[-2:]
-        if not (self.has(self._scales(name)) or (self._random and shape[0] % 8 == 0)):
+        fits = not (columns.start % NARROWEST_GROUP or columns.stop % NARROWEST_GROUP)
+        fits &= self._scheme.bits == 8 or not (rows.start % 8 or rows.stop % 8)
+        if not (self.has(self._scales(name)) or (self._random and fits and shape[0] % 8 == 0)):
             return None
-        if columns.start % NARROWEST_GROUP or columns.stop % NARROWEST_GROUP:
-            return None
-        if self._scheme.bits == 4 and (rows.start % 8 or rows.stop % 8):
-            return None
+        if not fits:
+            return self._restored(name, shape, backend, index, transposed)
         matrix = self._load(name, shape, backend, rows, columns, transposed)
         self.size += sum(x.nbytes for x in matrix.tensors) // 2
         return matrix
+
+    def _restored(
+        self, name: str, shape: tuple[int, ...], backend: Backend, index: Index, transposed: bool
+    ) -> Tensor:
+        self.size += math.prod(shape_of(shape, index))
+        whole = restore(self._load(name, shape, backend, ALL, ALL, transposed), backend.dtype)
+        part = whole.mT[index].mT if transposed else whole[index]
+        return whole if part.shape == whole.shape else part.clone().contiguous()
 
     def _scales(self, name: str) -> str:
         """Fused experts have no `.weight` at the end of their names."""

@@ -42,7 +42,8 @@ def lay_out(
     lengths = np.array([chunk.end for chunk in chunks], np.int32)
     owner = np.repeat(np.arange(len(chunks)), np.diff(row_bounds))
     index = np.arange(len(owner)) + (lengths - row_bounds[1:])[owner]  # within its sequence
-    seats, drifts, adapters = np.array([(c.seat, c.drift, c.adapter) for c in chunks])[owner].T
+    columns = [c.seat for c in chunks], [c.drift for c in chunks], [c.adapter for c in chunks]
+    seats, drifts, adapters = np.array(columns)[:, owner]
 
     inputs = np.empty((INPUT_ROWS, row_bounds[-1]), np.int64)
     inputs[TOKEN], inputs[POSITIONS], inputs[ADAPTER] = cell(seats, index), index + drifts, adapters

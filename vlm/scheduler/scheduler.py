@@ -90,7 +90,10 @@ class Scheduler:
         drafts = {} if plan.prefills else self._drafts(decoding)
         if (drafts and self._steps_in_flight) or not (decoding or plan.prefills):
             return None
-        plan.decodes.extend(self._decode(s, *drafts.get(s.id, (0, ()))) for s in decoding)
+        size = self.budgets.page_size
+        for each in decoding:
+            made = drafts.get(each.id)
+            plan.decodes.append(self._verify(each, *made) if made else each.decode_chunk(size))
         self._steps_in_flight += 1
         self._verifying = bool(drafts)
         return plan
@@ -151,15 +154,15 @@ class Scheduler:
             left = sequence.sampling.max_tokens - len(sequence.output) - sequence.pending - 1
             if (made := sequence.drafting.propose(sequence.output, min(share, left)))[0]:
                 drafts[sequence.id] = made
-        return drafts
+        # The whole batch loses its overlap, which a few drafts in a large one do not pay for.
+        return drafts if 2 * sum(count for count, _ in drafts.values()) > len(decoding) else {}
 
-    def _decode(self, sequence: Sequence, count: int, drafts: tuple[int, ...]) -> Chunk:
+    def _verify(self, sequence: Sequence, count: int, drafts: tuple[int, ...]) -> Chunk:
         """Drafts get pages only where some are to spare."""
         size, pages = self.budgets.page_size, sequence.pages
-        if count:
-            needed = (sequence.scheduled + count) // size + 1 - len(pages)
-            pages += self.pool.take(min(max(needed, 0), self.pool.available))
-            count = min(count, len(pages) * size - sequence.scheduled - 1)
+        needed = (sequence.scheduled + count) // size + 1 - len(pages)
+        pages += self.pool.take(min(max(needed, 0), self.pool.available))
+        count = min(count, len(pages) * size - sequence.scheduled - 1)
         return sequence.decode_chunk(size, count, drafts[:count])
 
     def _roll_back(self, sequence: Sequence, chunk: Chunk) -> None:

@@ -57,8 +57,11 @@ class Sequence:
         """With `count` drafts, which are given unless a head is to make them."""
         start, end = self.scheduled, self.scheduled + 1 + count
         self._advance(end, samples=True)
-        place = self.id, self.seat, start, end, tuple(self.pages[: -(-end // page_size)])
-        return Chunk(*place, self._drift, self.sampling, self.guide, self.prompt.adapter, drafts)
+        pages = tuple(self.pages)[: -(-end // page_size)]  # rejected drafts may have left more
+        drift, adapter = self._drift, self.prompt.adapter
+        return Chunk(
+            self.id, self.seat, start, end, pages, drift, self.sampling, self.guide, adapter, drafts
+        )
 
     def prefill_chunk(self, end: int, page_size: int) -> Chunk:
         """Covers the prompt and, after a preemption, the output so far."""

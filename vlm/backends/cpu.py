@@ -30,6 +30,10 @@ class CpuBackend(Backend):
             libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
             libc.mallopt(_M_TRIM_THRESHOLD, 256 << 20)
 
+    def arrange(self, weight: Tensor) -> Tensor:
+        """Given a weight by columns, MKL on Intel's processors beats oneDNN up to 16 rows."""
+        return weight.T.contiguous().T if weight.dtype == torch.float32 and _intel() else weight
+
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         """In float32 torch would call MKL, which runs at half the speed on AMD's processors."""
         suits = x.dtype == torch.float32 and weight.numel() >= _WORTHWHILE

@@ -61,8 +61,10 @@ class Linear:
         weight = F.pad(restore(self.weight, self.backend.dtype), (0, inputs, 0, outputs))
         return Linear(self.backend, weight, bias, low=self.low and self.low.padded(inputs, outputs))
 
-    def quantized(self) -> "Linear":
+    def for_decoding(self) -> "Linear":
         """In FP8 if the backend asks for that, unless tensor cores cannot take its sizes."""
+        if isinstance(self.weight, Tensor) and not self.backend.fp8_weights:
+            return replace(self, weight=self.backend.arrange(self.weight))
         if not self.backend.fp8_weights or any(size % 16 for size in self.weight.shape):
             return self
         weight = self.backend.quantize(restore(self.weight, self.backend.dtype))

@@ -34,8 +34,8 @@ class GatedMLP:
         down = down.padded(inputs=spare)
         return GatedMLP(Linear.stack([half.padded(outputs=spare) for half in first]), down)
 
-    def quantized(self) -> "GatedMLP":
-        return GatedMLP(self.gate_up.quantized(), self.down.quantized())
+    def for_decoding(self) -> "GatedMLP":
+        return GatedMLP(self.gate_up.for_decoding(), self.down.for_decoding())
 
     def __call__(self, x: Rows, adapters: Tensor | None = None) -> Tensor:
         if self.gate_up.low or self.down.low:

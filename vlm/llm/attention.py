@@ -32,9 +32,11 @@ class Attention:
 
         own, own_kv = _rows(first, shape.heads, dim), _rows(first_kv, shape.kv_heads, dim)
         kv = [project(name, own_kv, whole.kv_heads) for name in ("k_proj", "v_proj")]
-        self.qkv = Linear.stack([project("q_proj", own, whole.heads), *kv]).quantized()
+        self.qkv = Linear.stack([project("q_proj", own, whole.heads), *kv]).for_decoding()
         scope = weights.cut(inputs=own) / "o_proj"
-        self.out = Linear.load(scope, whole.heads * dim, config.width, config.out_bias).quantized()
+        self.out = Linear.load(
+            scope, whole.heads * dim, config.width, config.out_bias
+        ).for_decoding()
         self._backend, self._head_dim, self._eps = weights.backend, dim, config.norm_eps
         self._gains = None
         if config.qk_norm:
@@ -85,11 +87,11 @@ class LatentAttention:
         if low := latent.query_rank:
             query = Linear.load(weights / "q_a_proj", width, low, bias)
             self._query_norm = Norm.rms(weights / "q_a_layernorm", low, _LATENT_EPS)
-            self.query_up = Linear.load(scope / "q_b_proj", low, queries, bias=False).quantized()
+            self.query_up = Linear.load(scope / "q_b_proj", low, queries, bias=False).for_decoding()
         else:
             query = Linear.load(scope / "q_proj", width, queries, bias=False)
         compress = Linear.load(weights / "kv_a_proj_with_mqa", width, shape.head_dim, bias)
-        self.qkv = Linear.stack([query, compress]).quantized()
+        self.qkv = Linear.stack([query, compress]).for_decoding()
         self._gain = weights.take("kv_a_layernorm.weight", rank)
         both = plain + latent.value_dim
         scope = weights.cut(outputs=own(both)) / "kv_b_proj"
@@ -97,7 +99,7 @@ class LatentAttention:
         self._key_up, self._value_up = up[:, :plain], up[:, plain:].mT
         self._low = LowRank.load(scope, rank, heads * both)
         scope, values = weights.cut(inputs=own(latent.value_dim)), heads * latent.value_dim
-        self.out = Linear.load(scope / "o_proj", values, width, config.out_bias).quantized()
+        self.out = Linear.load(scope / "o_proj", values, width, config.out_bias).for_decoding()
         self._backend, self._shape = weights.backend, shape
         if _cache_scales(weights, heads):
             raise LoadError(

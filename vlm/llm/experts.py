@@ -37,7 +37,9 @@ class Mixture:
         if config.shared_width:
             scope = weights.either("shared_expert", "shared_experts")
             own = self._backend.group.share(config.shared_width)
-            self.shared = GatedMLP.load(scope, width, config.shared_width, False, own).quantized()
+            self.shared = GatedMLP.load(
+                scope, width, config.shared_width, False, own
+            ).for_decoding()
         if config.gated_shared:
             self._shared_gate = Linear.load(weights / "shared_expert_gate", width, 1, bias=False)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -41,7 +42,7 @@ def attend_packed(qkv: Tensor, angles: Angles | None, lengths: list[int]) -> Ten
 
 @dataclass(frozen=True)
 class _Group:
-    """Sequences with the same number of rows, attended to as one padded batch."""
+    """One sequence with several rows, or all those with one, as a padded batch."""
 
     rows: slice
     pages: Tensor  # [sequences * most pages]
@@ -76,13 +77,14 @@ class ReferencePaged:
         outputs = []
         for group in self._groups:
             sequences, _, each, tokens = group.hidden.shape
-            kv = cache.index_select(1, group.pages).to(queries.dtype)
-            kv = kv.view(-1, sequences, tokens, *cache.shape[3:]).transpose(2, 3)
-            q = queries[group.rows].unflatten(0, (sequences, each)).transpose(1, 2)
-            mask = group.hidden.to(q.dtype)
-            out = F.scaled_dot_product_attention(
-                q, kv[0], kv[-1], mask, scale=self._shape.scale, enable_gqa=True
-            )
-            outputs.append(out.transpose(1, 2).flatten(0, 1))
+            kv = [half.index_select(0, group.pages).to(queries.dtype) for half in cache.unbind()]
+            kv = [half.view(sequences, tokens, *cache.shape[3:]).transpose(1, 2) for half in kv]
+            q, options = queries[group.rows], (kv[0], kv[-1], group.hidden.to(queries.dtype))
+            attend = partial(F.scaled_dot_product_attention, scale=self._shape.scale)
+            if each == 1:  # the heads of a group pass for its rows, and read their keys once
+                out = attend(q.unflatten(1, (self._shape.kv_heads, -1)), *options).flatten(1, 2)
+            else:
+                out = attend(q.transpose(0, 1)[None], *options, enable_gqa=True)[0].transpose(0, 1)
+            outputs.append(out)
         attended = torch.cat(outputs) if outputs[1:] else outputs[0]
         return attended[..., : self._shape.latent] if self._shape.latent else attended

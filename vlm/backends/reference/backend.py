@@ -132,6 +132,10 @@ class Backend:
 
     # Layers. Each takes [rows, width].
 
+    def arrange(self, weight: Tensor) -> Tensor:
+        """The same matrix, laid out in memory as suits products with few rows."""
+        return weight
+
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return F.linear(x, weight, bias)
 

@@ -34,7 +34,7 @@ def tasks():
     ImageDraw.Draw(page).text((12, 12), text, "black", font_size=24, spacing=16)
     draft = NOTICE.replace("repairs", "repalrs").replace("online", "onllne")
     return {
-        "correct a transcript": user(page, f"{draft}\n\nRepeat the text above, word for word."),
+        "repeat a transcript": user(page, f"{draft}\n\nRepeat the text above, word for word."),
         "read a page": user(page, "Copy out all the text in the picture."),
         "write freely": user("Explain how bread is made."),
     }

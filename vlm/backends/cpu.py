@@ -19,6 +19,7 @@ from vlm.backends.types import Angles
 _WORTHWHILE = 1 << 17  # values in a weight; below that, oneDNN's call costs more than it saves
 _FEW_ROWS = 3  # on Intel's processors, MKL streams a weight faster for up to so many
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_LIBC = ctypes.CDLL(None)  # only glibc has the functions that are called
 
 
 class CpuBackend(Backend):
@@ -26,9 +27,12 @@ class CpuBackend(Backend):
         super().__init__(device, dtype)
         # glibc would hand each layer's activations back to the system, and fault them in again.
         with suppress(AttributeError):
-            libc = ctypes.CDLL(None)
-            libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
-            libc.mallopt(_M_TRIM_THRESHOLD, 256 << 20)
+            _LIBC.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+            _LIBC.mallopt(_M_TRIM_THRESHOLD, 256 << 20)
+
+    def rest(self) -> None:
+        with suppress(AttributeError):
+            _LIBC.malloc_trim(0)
 
     def arrange(self, weight: Tensor) -> Tensor:
         """Given a weight by columns, MKL on Intel's processors beats oneDNN up to 16 rows."""

@@ -108,7 +108,9 @@ def _lead(opening: Open, channel: Channel[ToWorker], inbox: Inbox) -> NoReturn:
     listen_for_profile_requests()
     gc.freeze()  # a full collection over torch's modules would stall a step
     while True:
-        arrivals.take(idle=not loop.turn())
+        if (idle := not loop.turn()) and inbox.empty():
+            backend.rest()
+        arrivals.take(idle)
 
 
 def _follow(opening: Open, channel: Channel[ToWorker], inbox: Inbox) -> None:

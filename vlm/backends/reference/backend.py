@@ -98,6 +98,9 @@ class Backend:
             share = (limit - _CUDA_CONTEXT) / self.total_memory()
             torch.cuda.set_per_process_memory_fraction(min(max(share, 0.0), 1.0))
 
+    def rest(self) -> None:
+        """There is no work, so memory that was kept only for speed may be given back."""
+
     def synchronize(self) -> None:
         """Raises if the device is in a state that it cannot recover from."""
         if self.is_gpu:

@@ -73,7 +73,7 @@ def test_qwen2_5_vl_with_an_adapter_and_eagle3_until_it_is_closed(tmp_path):
     adapter = write_adapter(tmp_path / "tuned", folder)
     head = write_eagle(tmp_path / "head", 96, ids=list(range(384)))
     rig = Rig(folder, adapters=[adapter])
-    with start(folder, lora={"tuned": adapter}, draft_model=head) as model:
+    with start(folder, lora={"tuned": adapter}, draft_model=head, max_running=4) as model:
         tuned = [(messages, {"model": "tuned"}) for messages, _ in MEDIA + TEXTS[:1]]
         assert_same(model, rig, MEDIA + TEXTS + tuned)
         assert model._model._engine.loaded.link.gauges.drafted

@@ -189,3 +189,16 @@ def test_mistakes_are_refused_before_ray_starts(flags, cause):
     write(["a.jpg"])
     command = python("-m", "vlm_api", "caption", "a.jpg", *flags, stderr=PIPE)
     assert cause in command.communicate()[1] and command.returncode == 1
+
+
+def test_what_ray_prints_as_it_ends_stays_off_stdout(monkeypatch, capsys):
+    from vlm.batch import cluster
+    from vlm.config import EngineConfig
+
+    monkeypatch.setattr("os.environ", {})
+    monkeypatch.setattr(cluster, "_init", lambda address: None)
+    monkeypatch.setattr(cluster, "_placement", lambda *_: None)
+    monkeypatch.setattr("ray.shutdown", lambda: print("repeated 7x"))
+    with cluster.connected("auto", None, EngineConfig()):
+        pass
+    assert capsys.readouterr() == ("", "repeated 7x\n")

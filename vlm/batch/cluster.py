@@ -72,13 +72,13 @@ def connected(address: str, replicas: int | None, config: EngineConfig) -> Itera
     import ray
 
     on_term = signal.getsignal(signal.SIGTERM)
-    try:
-        with redirect_stdout(sys.stderr):  # Ray prints its news
+    with redirect_stdout(sys.stderr):  # Ray prints its news, and holds repeats back until it ends
+        try:
             _init(address)
             signal.signal(signal.SIGTERM, on_term)  # Ray's would print a stack, as for a crash
             yield _placement(replicas, config)
-    finally:
-        ray.shutdown()
+        finally:
+            ray.shutdown()
 
 
 def _init(address: str) -> None:

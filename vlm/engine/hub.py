@@ -29,7 +29,7 @@ def find(model: str, revision: str | None) -> Checkpoint:
         if revision:
             raise LoadError(f"{model} is a folder, so it has no revision {revision!r}")
         return Checkpoint(folder.resolve())
-    if model.startswith(("/", ".", "~")) or folder.exists():
+    if _is_path(model):
         raise LoadError(f"the model {model!r} is not a folder")
     return Checkpoint(_download(model, revision, _SMALL_FILES, progress=False))
 
@@ -49,7 +49,7 @@ def find_adapter(name: str, place: str) -> Path:
     """The folder of a PEFT adapter."""
     folder = Path(place).expanduser()
     if not folder.is_dir():
-        if place.startswith(("/", ".", "~")) or folder.exists():
+        if _is_path(place):
             raise LoadError(f"the adapter {name!r}: {place} is not a folder")
         try:
             folder = _download(place, None, [ADAPTER_CONFIG, ADAPTER_WEIGHTS], progress=True)
@@ -71,6 +71,11 @@ def fetch_weights(model: str, checkpoint: Checkpoint) -> None:
                 f"the model {model!r} has no {absent[0]} on the hub; "
                 "weights in other formats (.bin, GGUF, ONNX) are never loaded"
             )
+
+
+def _is_path(place: str) -> bool:
+    """Such a place is never looked for on the hub."""
+    return place.startswith(("/", ".", "~")) or Path(place).exists()
 
 
 def _download(model: str, revision: str | None, files: list[str], progress: bool) -> Path:

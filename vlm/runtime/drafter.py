@@ -64,8 +64,8 @@ class Drafter:
             last = range(chunk.end - 1 - chunk.drafted, chunk.end)
             kept += [(first + index - chunk.start, cell(chunk.seat, index)) for index in last]
             first += chunk.end - chunk.start
-        firsts, cells, slots = self._backend.upload(np.array(entries, np.int64)).unbind(1)
-        rows, places = self._backend.upload(np.array(kept, np.int64)).unbind(1)
+        firsts, cells, slots = self._backend.indices(entries).unbind(1)
+        rows, places = self._backend.indices(kept).unbind(1)
         states = self._head.condense([each[:first] for each in tapped])
         previous = states.roll(1, 0).index_copy_(0, firsts, self._states[cells])
         self._states.index_copy_(0, places, states[rows])

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -38,8 +37,7 @@ class Runner:
             for _ in range(config.layers)
         ]
         self._attention = backend.paged_attention(shape, budgets.page_size)
-        rows = max(budgets.seats, budgets.speculation.rows if budgets.speculation else 0)
-        self._graphs = Graphs(backend, shape, sizes, rows, self._decode)
+        self._graphs = Graphs(backend, shape, sizes, sizes.decode_rows, self._decode)
         head = model.draft_head
         self._drafter = head and Drafter(backend, head, sizes, self._sampler.tokens)
 
@@ -68,16 +66,16 @@ class Runner:
 
     def _draft(self, decodes: list[Chunk]) -> Download:
         """Puts the drafts in their cells. Returns the tokens of all the step's rows."""
-        tokens, upload = self._sampler.tokens, self.backend.upload
+        tokens, indices = self._sampler.tokens, self.backend.indices
         if self._drafter:
             self._drafter.propose(decodes)
         else:
             made = [
                 (cell(c.seat, i), x) for c in decodes for i, x in enumerate(c.drafts, c.start + 1)
             ]
-            tokens.index_copy_(0, *upload(np.array(made, np.int64)).unbind(1))
+            tokens.index_copy_(0, *indices(made).unbind(1))
         cells = [cell(chunk.seat, i) for chunk in decodes for i in range(chunk.start, chunk.end)]
-        return self.backend.download([tokens[upload(np.array(cells, np.int64))]])
+        return self.backend.download([tokens[indices(cells)]])
 
     def _run(self, plan: StepPlan, decoded: int) -> Pass:
         if plan.encode:
@@ -93,7 +91,7 @@ class Runner:
         wanted += [end - 1 for c, end in zip(plan.prefills, bounds[1:], strict=True) if c.sampling]
         batch = self._batch(self.backend.upload(inputs), decoded, self._attention.plan(layout))
         # A step that samples nothing still returns a row, so that no kernel gets an empty batch.
-        rows = self.backend.upload(np.array(wanted or [0], np.int64))
+        rows = self.backend.indices(wanted or [0])
         batch = replace(batch, features=features, wanted=rows)
         return batch, *self._decoder(batch)
 

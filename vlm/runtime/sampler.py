@@ -6,7 +6,6 @@ that was sampled in its place. So drafts cannot change a reply, greedy or not.
 """
 
 import hashlib
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -53,9 +52,18 @@ class Sampled:
         return result
 
 
+@dataclass(frozen=True)
+class _Before:
+    """An entry for each draft before each row, which that row's penalties must count."""
+
+    rows: Tensor
+    checkers: Tensor  # the rows that sample in the drafts' places
+    drafts: Tensor
+
+
 class Sampler:
     def __init__(self, backend: Backend, seats: int, vocab_size: int) -> None:
-        self._backend = backend
+        self._backend, self._indices = backend, backend.indices
         # The latest tokens of each seat, and of a spare one, by `cell`.
         self.tokens = torch.zeros((seats + 1) * RING, dtype=torch.int64, device=backend.device)
         # Twice the times that a token was generated, plus one if the prompt has it.
@@ -89,10 +97,10 @@ class Sampler:
             for chunk in chunks:
                 if chunk.history:
                     self._recount(chunk.seat, chunk.history)
-            counted, seats = self._columns([(i, rows[i][0].seat) for i in penalised])
+            counted, seats = self._indices([(i, rows[i][0].seat) for i in penalised]).unbind(1)
             counts = self._counts[seats]
             if before := drafts and self._drafts_before([rows[i] for i in penalised]):
-                self._count(counts, before[0] * counts.shape[1] + before[2])
+                self._count(counts, before.rows * counts.shape[1] + before.drafts)
             scores[counted] = self._penalise(
                 scores[counted], counts, [settings[i] for i in penalised]
             )
@@ -107,8 +115,8 @@ class Sampler:
         if penalised:
             chosen, rejected = tokens[counted], None
             if before:
-                wrong = (chosen[before[1]] != before[2]).long()
-                rejected = torch.zeros_like(chosen).index_add_(0, before[0], wrong) > 0
+                wrong = (chosen[before.checkers] != before.drafts).long()
+                rejected = torch.zeros_like(chosen).index_add_(0, before.rows, wrong) > 0
             self._count(self._counts, seats * logits.shape[1] + chosen, rejected)
 
         outputs = [tokens]
@@ -123,8 +131,7 @@ class Sampler:
         download = self._backend.download(outputs)
         return Sampled(ids, asked, download, tuple(ids[i] for i in embedded), drafts)
 
-    def _drafts_before(self, rows: list[Row]) -> tuple[Tensor, Tensor, Tensor] | None:
-        """For each draft before each row: that row, the row that checks it, and the draft."""
+    def _drafts_before(self, rows: list[Row]) -> _Before | None:
         pairs = [
             (row, row - end + index, cell(chunk.seat, index))
             for row, (chunk, end) in enumerate(rows)
@@ -132,8 +139,8 @@ class Sampler:
         ]
         if not pairs:
             return None
-        later, checking, cells = self._columns(pairs)
-        return later, checking, self.tokens[cells]
+        later, checking, cells = self._indices(pairs).unbind(1)
+        return _Before(later, checking, self.tokens[cells])
 
     def _mask(self, scores: Tensor, masks: dict[int, bytes]) -> None:
         packed = np.frombuffer(bytearray().join(masks.values()), np.uint8).reshape(len(masks), -1)
@@ -190,12 +197,6 @@ class Sampler:
         totals = odds.cumsum(-1, dtype=torch.float64)
         chosen = torch.searchsorted(totals, chance * totals[:, -1:]).clamp_(max=odds.shape[1] - 1)
         return (chosen if ids is None else ids.gather(1, chosen))[:, 0]
-
-    def _indices(self, values: list[int]) -> Tensor:
-        return self._backend.upload(np.array(values, np.int64))
-
-    def _columns(self, rows: Sequence[tuple[int, ...]]) -> tuple[Tensor, ...]:
-        return self._backend.upload(np.array(rows, np.int64)).unbind(1)
 
     def _settings(self, rows: list[tuple[float, ...]]) -> tuple[Tensor, ...]:
         return self._backend.upload(np.array(rows, np.float32))[..., None].unbind(1)

@@ -25,6 +25,7 @@ class Sizes:
     max_model_len: int
     slice_tokens: int  # the most that the tower can take at once
     tower_tokens: int  # how many it is given at once, where slices are smaller
+    decode_rows: int  # the most in one step, drafts included
 
 
 def room(backend: Backend, max_memory: int | None) -> int:
@@ -103,7 +104,7 @@ def choose_sizes(backend: Backend, config: EngineConfig, model: Model) -> Sizes:
     )
     slice_tokens = min(slice_tokens, feature_tokens)
     tower_tokens = slice_tokens if backend.is_gpu else min(slice_tokens, _CPU_TOWER)
-    return Sizes(budgets, min(wanted, tokens), slice_tokens, tower_tokens)
+    return Sizes(budgets, min(wanted, tokens), slice_tokens, tower_tokens, rows)
 
 
 def _where(backend: Backend, config: EngineConfig) -> str:

@@ -110,6 +110,10 @@ class Backend:
         """The caller must not change `array` afterwards, or write to the result."""
         return torch.from_numpy(array).to(self.device)
 
+    def indices(self, values: Sequence[int] | Sequence[tuple[int, ...]]) -> Tensor:
+        """Uploads them as int64, with a row for each tuple."""
+        return self.upload(np.array(values, np.int64))
+
     def download(self, tensors: list[Tensor]) -> Download:
         return _Arrived([tensor.cpu().numpy() for tensor in tensors])
 

@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 from pathlib import Path
@@ -15,6 +16,15 @@ if not torch.cuda.is_available():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs an NVIDIA GPU")
+
+
+@pytest.fixture(autouse=True)
+def no_collection_in_a_capture(request):
+    """Destroying an earlier model's CUDA graphs would break the capture of the next one's."""
+    if request.node.get_closest_marker("gpu"):
+        gc.collect()
+        gc.disable()
+        request.addfinalizer(gc.enable)
 
 
 @pytest.fixture(scope="session")

@@ -56,6 +56,17 @@ def test_a_single_row(fast, operation, inputs, outputs, biased):
     assert_close(getattr(fast, operation)(x, weight, bias), expected)
 
 
+@pytest.mark.parametrize("gated", [False, True])
+@pytest.mark.parametrize(("rows", "inputs", "outputs"), [(3, 1100, 38), (16, 64, 32)])
+def test_a_few_rows(gated, rows, inputs, outputs):
+    from vlm.backends.cuda.kernels.matvec import matvec
+
+    torch.manual_seed(0)
+    x, weight, bias = random(rows, inputs), random(outputs, inputs) * inputs**-0.5, random(outputs)
+    operation = reference.gated_linear if gated else reference.linear
+    assert_close(matvec(x, weight, bias, gated), operation(wide(x), wide(weight), wide(bias)))
+
+
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "dim", "half", "pairwise"),
     [(28, 4, 128, 64, False), (4, 2, 128, 32, True), (9, 3, 80, 24, False)],

@@ -30,7 +30,7 @@ def qwen(tmp_path_factory):
 
 
 def rounds(rig, job):
-    """For each round of one request: the tokens known before it, and its drafts' logits."""
+    """For each round of one request: the tokens known before it, and its last pass's logits."""
     head, made = rig.model.draft_head, []
     guess = head._head
 
@@ -43,7 +43,7 @@ def rounds(rig, job):
     logits, chunks = iter(made), [c for plan in rig.plans for c in plan.decodes if c.drafted]
     assert 0 < rig.scheduler.accepted < rig.scheduler.drafted
     return [
-        (tokens[: c.start + 1], torch.stack([next(logits)[0] for _ in range(c.drafted)]))
+        (tokens[: c.start + 1], [next(logits) for _ in range(c.drafted)][-1][: c.drafted])
         for c in chunks
     ]
 

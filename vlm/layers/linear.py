@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -75,7 +76,8 @@ class Linear:
         if self.low is None:
             return self._product(x)
         assert isinstance(x, Tensor)
-        return self.low.add(self._product(x), x, adapters)
+        ranks = self.backend.start(partial(self.low.ranks, adapters), x)
+        return self.low.add(self._product(x), ranks())
 
     def _product(self, x: Rows) -> Tensor:
         if isinstance(self.weight, Quantized):

@@ -79,6 +79,9 @@ class LowRank:
         assert adapters is not None
         return ranks.masked_fill_(adapters.view(-1, *[1] * (ranks.ndim - 1)) != self.owners, 0)
 
-    def add(self, out: Tensor, x: Tensor, adapters: Tensor | None) -> Tensor:
+    def ranks(self, adapters: Tensor | None, x: Tensor) -> Tensor:
+        return self.keep(F.linear(x, self.down), adapters)
+
+    def add(self, out: Tensor, ranks: Tensor) -> Tensor:
         """Adds to `out`, in place."""
-        return out.addmm_(self.keep(F.linear(x, self.down), adapters), self.up.T)
+        return out.addmm_(ranks, self.up.T)

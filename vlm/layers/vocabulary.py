@@ -30,7 +30,7 @@ class Embedding:
     def _look_up(self, rows: Tensor, adapters: Tensor | None) -> Tensor:
         x = F.embedding(rows, self.table)
         if low := self._low:
-            x.addmm_(low.keep(low.down.T[rows], adapters), low.up.T)
+            low.add(x, low.keep(low.down.T[rows], adapters))
         return x
 
 

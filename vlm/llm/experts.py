@@ -55,8 +55,8 @@ class Mixture:
     def _route(self, x: Tensor, adapters: Tensor | None) -> Routes:
         if self._router_low is None:
             return self._backend.route(x, self.router)
-        x, router = x.float(), self.router
-        logits = self._router_low.add(F.linear(x, router.weight.float()), x, adapters)
+        x, router, low = x.float(), self.router, self._router_low
+        logits = low.add(F.linear(x, router.weight.float()), low.ranks(adapters, x))
         return choose(logits, router.routing, router.bias)
 
     def _mix_adapted(self, x: Tensor, routes: Routes, adapters: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
 """Lays a step's chunks out as arrays, on the host."""
 
-from itertools import chain
+from itertools import accumulate, chain
 from typing import TypeVar
 
 import numpy as np
@@ -36,11 +36,11 @@ def lay_out(
 ) -> tuple[np.ndarray, PagedLayout]:
     """Returns int64 inputs, [INPUT_ROWS, rows], and what attention needs."""
     chunks, count = decodes + prefills, len(decodes)
-    row_bounds = _bounds([chunk.end - chunk.start for chunk in chunks])
-    page_bounds = _bounds([len(chunk.pages) for chunk in chunks])
+    sizes = [chunk.end - chunk.start for chunk in chunks]
+    row_bounds, page_bounds = _bounds(sizes), _bounds([len(chunk.pages) for chunk in chunks])
     pages = np.fromiter(chain.from_iterable(c.pages for c in chunks), np.int32, page_bounds[-1])
     lengths = np.array([chunk.end for chunk in chunks], np.int32)
-    owner = np.repeat(np.arange(len(chunks)), np.diff(row_bounds))
+    owner = np.arange(len(chunks)).repeat(sizes)
     index = np.arange(len(owner)) + (lengths - row_bounds[1:])[owner]  # within its sequence
     columns = [c.seat for c in chunks], [c.drift for c in chunks], [c.adapter for c in chunks]
     seats, drifts, adapters = np.array(columns)[:, owner]
@@ -56,4 +56,4 @@ def lay_out(
 
 
 def _bounds(sizes: list[int]) -> np.ndarray:
-    return np.cumsum([0, *sizes], dtype=np.int32)
+    return np.array([0, *accumulate(sizes)], np.int32)

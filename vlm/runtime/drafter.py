@@ -5,6 +5,7 @@ token i - 1 in the head's own cache. That cache shares the decoder's pages, and 
 """
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 from msgspec import structs
@@ -17,7 +18,7 @@ from vlm.llm.drafts import DraftHead
 from vlm.runtime.batches import ADAPTER, POSITIONS, RING, SLOT, TOKEN, cell, lay_out, row_of
 from vlm.runtime.graphs import Graphs
 from vlm.runtime.sizing import Sizes
-from vlm.step import SCRATCH_PAGE, Chunk
+from vlm.step import MOST_DRAFTS, SCRATCH_PAGE, Chunk
 
 
 class Drafter:
@@ -34,20 +35,25 @@ class Drafter:
         size = shape.cache_shape(budgets.pages, budgets.page_size)
         self._caches = [tokens.new_zeros(size, dtype=backend.cache_dtype)]
         self._attention = backend.paged_attention(shape, budgets.page_size)
-        rows = min(budgets.seats, budgets.speculation.rows // 2)
+        rows = min(budgets.seats * MOST_DRAFTS, budgets.speculation.rows)
         self._graphs = Graphs(backend, shape, sizes, rows, self._guess)
 
     def propose(self, decodes: list[Chunk]) -> None:
-        """One pass for each draft. The host plans a pass while the device runs the one before."""
+        """Runs one batch, with a row for each draft, as many times as the drafts are deep.
+
+        Each pass gets one more row of a sequence right, and what the later rows wrote meanwhile is
+        replaced. Those rows cost the device less than a plan for each pass would cost the host.
+        """
         shifted = [structs.replace(chunk, drift=chunk.drift + 1) for chunk in decodes]
-        for depth in range(max(chunk.drafted for chunk in decodes)):
-            going = [chunk for chunk in shifted if depth < chunk.drafted]
-            rows = [row_of(chunk, chunk.start - 1 + depth, self._page_size) for chunk in going]
-            if len(rows) <= self._graphs.most:
-                self._graphs(rows)
-            else:
-                inputs, layout = lay_out(rows, [], self._page_size)
-                self._guess(self._backend.upload(inputs), self._attention.plan(layout))
+        size, depth = self._page_size, max(chunk.drafted for chunk in decodes)
+        rows = [row_of(c, index - 1, size) for c in shifted for index in range(c.start, c.end - 1)]
+        if len(rows) <= self._graphs.most:
+            guess = self._graphs.load(rows)
+        else:
+            inputs, layout = lay_out(rows, [], size)
+            guess = partial(self._guess, self._backend.upload(inputs), self._attention.plan(layout))
+        for _ in range(depth):
+            guess()
 
     def follow(self, chunks: list[Chunk], batch: ForwardBatch, tapped: list[Tensor]) -> None:
         """Writes the head's keys and values for the step's rows, from the decoder's states."""

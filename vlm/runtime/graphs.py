@@ -48,11 +48,11 @@ class Graphs(Generic[Result]):
         self._graphs = [capture(size) for size in reversed(backend.graph_sizes(rows))][::-1]
         self.most = self._graphs[-1].size if self._graphs else 0
 
-    def __call__(self, chunks: list[Chunk]) -> Result:
-        """The result has rows of padding at its end, and lasts until the next graph runs."""
+    def load(self, chunks: list[Chunk]) -> Callable[[], Result]:
+        """Returns the replay. Its result ends in padding, and lasts until the next graph runs."""
         graph = self._graphs[bisect_left(self._graphs, len(chunks), key=lambda each: each.size)]
         padded = chunks + [self._padding] * (graph.size - len(chunks))
         inputs, layout = lay_out(padded, [], self._page_size)
         graph.attention.plan(layout)
-        graph.inputs.copy_(self._backend.upload(inputs))
-        return graph.replay()
+        self._backend.upload(inputs, graph.inputs)
+        return graph.replay

@@ -40,7 +40,9 @@ class Loop:
             # The device now has work queued, so the host can afford to wait for the last step.
             # Sampling thus always knows every token before its own.
             self._land()
-            self._in_flight = plan, self.runner.sample(plan, logits)
+            sampled = self.runner.sample(plan, logits)
+            self.runner.finish()
+            self._in_flight = plan, sampled
         except Exception as error:
             self._fail(plan, error)
         return True

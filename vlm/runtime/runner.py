@@ -1,6 +1,8 @@
 """Runs planned steps on the device. It owns the KV pool, and never waits for a result."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -29,6 +31,7 @@ class Runner:
         # What sampling needs of the last forward pass, beside its logits
         self._states: Tensor | None = None
         self._drafts: Download | None = None
+        self._follow: Callable[[], None] | None = None
         shape = config.attention_share(backend.group.size)
         size = shape.cache_shape(budgets.pages, budgets.page_size)
         # Zeros, since attention may multiply the unused slots of a page by a zero weight.
@@ -54,7 +57,7 @@ class Runner:
             batch, states, tapped = self._replay(plan.decodes, rows)
             self._states = None
         if self._drafter:
-            self._drafter.follow(plan.chunks, batch, tapped)
+            self._follow = partial(self._drafter.follow, plan.chunks, batch, tapped)
         adapters, wanted = batch.adapters, batch.wanted
         if adapters is not None and wanted is not None:
             adapters = adapters[wanted]
@@ -63,6 +66,12 @@ class Runner:
     def sample(self, plan: StepPlan, logits: Tensor) -> Sampled:
         chunks = [chunk for chunk in plan.chunks if chunk.sampling]
         return self._sampler(logits, chunks, self._states, self._drafts)
+
+    def finish(self) -> None:
+        """The part of a step that its tokens need not wait for. It runs while the host plans."""
+        if follow := self._follow:
+            self._follow = None
+            follow()
 
     def _draft(self, decodes: list[Chunk]) -> Download:
         """Puts the drafts in their cells. Returns the tokens of all the step's rows."""
@@ -100,7 +109,7 @@ class Runner:
         if rows > len(decodes):
             size = self._page_size
             decodes = [row_of(c, index, size) for c in decodes for index in range(c.start, c.end)]
-        batch, states, tapped = self._graphs(decodes)
+        batch, states, tapped = self._graphs.load(decodes)()
         if self._drafter or self._adapted:
             given = batch.token_ids[:rows], batch.positions[:, :rows], batch.slots[:rows]
             adapters = None if batch.adapters is None else batch.adapters[:rows]

@@ -124,6 +124,7 @@ def _follow(opening: Open, channel: Channel[ToWorker], inbox: Inbox) -> None:
     try:
         while isinstance(step := inbox.get(), Step):
             runner.forward(step.plan)
+            runner.finish()
     except Exception as error:
         time.sleep(1)  # if the error only follows from another rank's end, this one ends meanwhile
         log.exception("a step failed on rank %d", group.rank)

@@ -37,6 +37,8 @@ class SplitPaged:
 
 
 def _part(layout: PagedLayout, first: int, last: int) -> PagedLayout:
+    if last - first == len(layout.lengths):
+        return layout
     rows, pages = layout.row_bounds[first : last + 1], layout.page_bounds[first : last + 1]
     return PagedLayout(
         rows - rows[0],

@@ -17,7 +17,7 @@ from vlm.backends.cuda.kernels import fp8, heads, quantized, rowwise
 from vlm.backends.cuda.kernels.activations import quick_gelu
 from vlm.backends.cuda.kernels.experts import Grouped, mix
 from vlm.backends.cuda.kernels.latent import TritonLatent
-from vlm.backends.cuda.kernels.matvec import matvec
+from vlm.backends.cuda.kernels.matvec import FEW, matvec
 from vlm.backends.cuda.kernels.packed import Packed
 from vlm.backends.cuda.kernels.paged import TritonPaged
 from vlm.backends.cuda.kernels.rotary import rotate
@@ -44,7 +44,7 @@ from vlm.backends.types import (
 
 log = logging.getLogger("vlm")
 
-# In a graph of up to so many rows, the shared expert runs on a second stream. 0 turns that off.
+# In a graph of up to so many rows, shared experts and adapters' ranks run on a second stream.
 SIDE_STREAM_ROWS = 32
 
 
@@ -73,9 +73,12 @@ class CudaBackend(Backend):
         self._spare_stream = torch.cuda.Stream()
         self._flashinfer_works: dict[AttentionShape, bool] = {}
 
-    def upload(self, array: np.ndarray) -> Tensor:
+    def upload(self, array: np.ndarray, into: Tensor | None = None) -> Tensor:
         # Torch reuses a pinned block only once its copy is done, so each step owns its staging.
-        return torch.from_numpy(array).pin_memory().to(self.device, non_blocking=True)
+        host = torch.from_numpy(array).pin_memory()
+        if into is None:
+            return host.to(self.device, non_blocking=True)
+        return into.copy_(host, non_blocking=True)
 
     def download(self, tensors: list[Tensor]) -> Download:
         return _Download(tensors)
@@ -129,13 +132,19 @@ class CudaBackend(Backend):
 
         return join
 
+    def _streams(self, x: Tensor, weight: Tensor) -> bool:
+        """Whether our kernel beats cuBLAS. Outside a graph, a new shape would wait to compile."""
+        if x.ndim != 2 or len(x) > FEW:
+            return False
+        return len(x) == 1 or (self._side_stream is not None and len(weight) >= FEW * self._cores)
+
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        if x.shape[:-1] == (1,):
+        if self._streams(x, weight):
             return matvec(x, weight, bias, gated=False)
         return super().linear(x, weight, bias)
 
     def gated_linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        if x.shape[0] == 1:
+        if self._streams(x, weight):
             return matvec(x, weight, bias, gated=True)
         return super().gated_linear(x, weight, bias)
 

@@ -106,9 +106,10 @@ class Backend:
         if self.is_gpu:
             torch.cuda.synchronize()
 
-    def upload(self, array: np.ndarray) -> Tensor:
-        """The caller must not change `array` afterwards, or write to the result."""
-        return torch.from_numpy(array).to(self.device)
+    def upload(self, array: np.ndarray, into: Tensor | None = None) -> Tensor:
+        """The caller must not change `array` afterwards, or write to a result not its own."""
+        host = torch.from_numpy(array)
+        return host.to(self.device) if into is None else into.copy_(host)
 
     def indices(self, values: Sequence[int] | Sequence[tuple[int, ...]]) -> Tensor:
         """Uploads them as int64, with a row for each tuple."""

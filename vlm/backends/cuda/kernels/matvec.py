@@ -1,59 +1,67 @@
-"""A linear layer on a single row, which is all a matter of streaming the weights."""
+"""A linear layer on one row or a few, which is all a matter of streaming the weights."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
+FEW = 16  # the rows of one tile of the tensor cores
 
-@triton.jit
+
+@triton.jit(do_not_specialize=["tokens"])
 def _matvec(
     x: tl.tensor,
     weight: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
+    tokens: int,
     INPUTS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     GATED: tl.constexpr,
+    TOKENS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    index = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    index, token = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.arange(0, TOKENS)[:, None]
     if GATED:  # rows alternate between the gate's half of the weights and the other
         rows = tl.minimum(index // 2, OUTPUTS - 1) + index % 2 * OUTPUTS
     else:
         rows = tl.minimum(index, OUTPUTS - 1)
     weight += rows.to(tl.int64)[:, None] * INPUTS
-    sums = tl.zeros((ROWS, COLUMNS), tl.float32)
+    if TOKENS == 1:
+        sums = tl.zeros((ROWS, COLUMNS), tl.float32)
+    else:
+        sums = tl.zeros((TOKENS, ROWS), tl.float32)
     for at in range(0, INPUTS, COLUMNS):
         columns = at + tl.arange(0, COLUMNS)[None, :]
-        tile = tl.load(weight + columns, columns < INPUTS, 0.0, eviction_policy="evict_first")
-        sums += tile.to(tl.float32) * tl.load(x + columns, columns < INPUTS, 0.0).to(tl.float32)
-    result = tl.sum(sums, 1)
+        inside = columns < INPUTS
+        tile = tl.load(weight + columns, inside, 0.0, eviction_policy="evict_first")
+        if TOKENS == 1:
+            sums += tile.to(tl.float32) * tl.load(x + columns, inside, 0.0).to(tl.float32)
+        else:
+            given = tl.load(x + token * INPUTS + columns, inside & (token < tokens), 0.0)
+            sums = tl.dot(given, tile.T, sums)
+    result = tl.sum(sums, 1)[None, :] if TOKENS == 1 else sums
     if bias is not None:
-        result += tl.load(bias + rows).to(tl.float32)
+        result += tl.load(bias + rows[None, :]).to(tl.float32)
     if GATED:
-        gate, up = tl.split(tl.reshape(result, (ROWS // 2, 2)))
+        gate, up = tl.split(tl.reshape(result, (TOKENS, ROWS // 2, 2)))
         result = gate * tl.sigmoid(gate) * up
         index = tl.program_id(0) * (ROWS // 2) + tl.arange(0, ROWS // 2)
-    tl.store(out + index, result, index < OUTPUTS)
+    index = index[None, :]
+    tl.store(out + token * OUTPUTS + index, result, (index < OUTPUTS) & (token < tokens))
 
 
 def matvec(x: Tensor, weight: Tensor, bias: Tensor | None, gated: bool) -> Tensor:
-    """`x` is [1, inputs], and `weight` is contiguous."""
+    """`x` is [at most FEW, inputs], and `weight` is contiguous."""
     count, inputs = weight.shape
     outputs = count // 2 if gated else count
-    out = x.new_empty(1, outputs)
-    rows, columns = 4, 2048 if 1024 < inputs <= 8192 else 1024
+    out = x.new_empty(len(x), outputs)
+    tokens, rows, columns = 1, 4, 2048 if 1024 < inputs <= 8192 else 1024
+    if len(x) > 1:
+        tokens, rows, columns = FEW, FEW, 512
     _matvec[(-(-count // rows),)](
-        x.contiguous(),
-        weight,
-        bias,
-        out,
-        inputs,
-        outputs,
-        gated,
-        rows,
-        columns,
+        *(x.contiguous(), weight, bias, out, len(x)),
+        *(inputs, outputs, gated, tokens, rows, columns),
         num_warps=columns // 256,
     )
     return out

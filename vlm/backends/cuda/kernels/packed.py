@@ -115,8 +115,8 @@ def _attend_window(
 def row_blocks(lengths: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
     """Cuts segments into blocks. Returns each block's segment, and its first row in that."""
     counts = -(-lengths // size)
-    owners = np.repeat(np.arange(len(lengths)), counts)
-    return owners, (np.arange(len(owners)) - (np.cumsum(counts) - counts)[owners]) * size
+    owners = np.arange(len(lengths)).repeat(counts)
+    return owners, (np.arange(len(owners)) - (counts.cumsum() - counts)[owners]) * size
 
 
 class Packed:

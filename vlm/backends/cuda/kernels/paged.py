@@ -112,7 +112,7 @@ class TritonPaged:
         self,
         shape: AttentionShape,
         page_size: int,
-        upload: Callable[[np.ndarray], Tensor],
+        upload: Callable[..., Tensor],
         cores: int,
         fixed: tuple[int, int] | None,
     ) -> None:
@@ -125,16 +125,16 @@ class TritonPaged:
             self._tiling = (max(16, 1 << (self._group - 1).bit_length()), *_DECODE)
         else:
             self._tiling = _PREFILL
-        tokens = np.diff(layout.row_bounds)
+        tokens = layout.row_bounds[1:] - layout.row_bounds[:-1]
         # Reversed, so that the blocks with the most keys start first.
         owners, firsts = (x[::-1] for x in row_blocks(tokens * self._group, self._tiling[0]))
         columns = (layout.row_bounds, tokens, layout.lengths, layout.page_bounds)
-        blocks = np.stack([*(column[owners] for column in columns), firsts], 1)
-        table = self._upload(np.concatenate([blocks.ravel(), layout.pages], dtype=np.int32))
+        blocks = np.array([*(column[owners] for column in columns), firsts]).T
+        table = np.concatenate([blocks.ravel(), layout.pages], dtype=np.int32)
         if self._fixed:
-            self._table[: len(table)] = table
+            self._upload(table, self._table[: len(table)])
         else:
-            self._table = table
+            self._table = self._upload(table)
         self._count, self._splits = len(owners), 1
         if layout.decodes:  # too few of them would leave most of the card idle
             programs = self._count * self._shape.kv_heads

@@ -2,7 +2,9 @@ import pytest
 import torch
 
 from vlm.backends import Backend, open_backend
-from vlm.backends.types import Angles
+from vlm.backends.types import Angles, AttentionShape
+from vlm.runtime.batches import lay_out
+from vlm.step import Chunk
 
 CPU = torch.device("cpu")
 
@@ -27,8 +29,27 @@ def test_rotary_with_the_kv_write(turned, pairwise):
     torch.testing.assert_close(*results)
 
 
-def test_norm_and_gate():
-    x, residual, gain = torch.randn(5, 48), torch.randn(5, 48), torch.randn(48)
+@pytest.mark.parametrize("name", ["gelu", "gelu_pytorch_tanh"])
+def test_a_linear_layer_with_its_activation(name):
+    given = torch.randn(37, 400), torch.randn(500, 400) / 10, torch.randn(500), name
+    ours, plain = open_backend(CPU, "float32", "float32", 0), Backend(CPU, torch.float32)
+    assert (ours.activated_linear(*given) - plain.activated_linear(*given)).abs().max() < 5e-5
+
+
+def test_decodes_of_different_lengths_in_two_layers():
+    shape = AttentionShape(6, 2, 16, 0.3)
+    chunks = [Chunk(0, 0, 9, 10, (5, 1, 3), 0, None), Chunk(1, 1, 2, 3, (4,), 0, None)]
+    queries, caches = torch.randn(2, 10, 16)[:, :6], torch.randn(2, *shape.cache_shape(6, 4))
+    results = []
+    for backend in (open_backend(CPU, "float32", "float32", 0), Backend(CPU, torch.float32)):
+        attend = backend.paged_attention(shape, 4).plan(lay_out(chunks, [], 4)[1])
+        results.append([attend(queries, cache) for cache in caches])
+    torch.testing.assert_close(*results)
+
+
+@pytest.mark.parametrize("rows", [1, 5])
+def test_norm_and_gate(rows):
+    x, residual, gain = torch.randn(rows, 48), torch.randn(rows, 48), torch.randn(48)
     ours, plain = open_backend(CPU, "float32", "float32", 0), Backend(CPU, torch.float32)
     torch.testing.assert_close(*(each.norm(x, residual, gain, None, 0.1) for each in (ours, plain)))
     torch.testing.assert_close(ours.gate(x), plain.gate(x))

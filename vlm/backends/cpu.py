@@ -13,8 +13,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from vlm.backends.reference.attention import ReferencePaged
 from vlm.backends.reference.backend import Backend
-from vlm.backends.types import Angles
+from vlm.backends.types import Angles, AttendPaged, AttentionShape, PagedAttention, PagedLayout
 
 _WORTHWHILE = 1 << 17  # values in a weight; below that, oneDNN's call costs more than it saves
 _FEW_ROWS = 3  # on Intel's processors, MKL streams a weight faster for up to so many
@@ -40,10 +41,15 @@ class CpuBackend(Backend):
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         """In float32 torch would call MKL, which runs at half the speed on AMD's processors."""
-        suits = x.dtype == torch.float32 and weight.numel() >= _WORTHWHILE
-        if not (suits and weight.is_contiguous()) or (len(x) <= _FEW_ROWS and _intel()):
+        if not _suits_onednn(x, weight):
             return F.linear(x, weight, bias)
         product: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+        return product
+
+    def activated_linear(self, x: Tensor, weight: Tensor, bias: Tensor | None, name: str) -> Tensor:
+        if name != "gelu_pytorch_tanh" or not _suits_onednn(x, weight):
+            return super().activated_linear(x, weight, bias, name)
+        product: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "gelu", [], "tanh")
         return product
 
     def gate(self, x: Tensor) -> Tensor:
@@ -57,6 +63,9 @@ class CpuBackend(Backend):
             return super().norm(x, residual, weight, bias, eps)
         total = x if residual is None else x + residual
         length = torch.linalg.vector_norm(total, dim=-1, keepdim=True)
+        if length.numel() == 1:
+            factor = (length.item() ** 2 / x.shape[-1] + eps) ** -0.5
+            return torch.addcmul(_scalar(0.0), total, weight, value=factor), total
         scale = torch.addcmul(_scalar(eps), length, length, value=1 / x.shape[-1]).rsqrt_()
         return (total * scale).mul_(weight), total
 
@@ -72,6 +81,39 @@ class CpuBackend(Backend):
         kv = kv.view(-1, 2, kv_heads * dim).transpose(0, 1)
         cache.view(2, -1, kv_heads * dim).index_copy_(1, slots, kv)
         return q
+
+    def paged_attention(
+        self, shape: AttentionShape, page_size: int, fixed: tuple[int, int] | None = None
+    ) -> PagedAttention:
+        plain = shape.latent or self.cache_dtype != torch.float32
+        return (ReferencePaged if plain else _Paged)(shape, page_size, self.upload)
+
+
+class _Paged(ReferencePaged):
+    """In a step of decodes, every layer gathers its pages into one buffer, with its views ready."""
+
+    def plan(self, layout: PagedLayout) -> AttendPaged:
+        attend, shape, count = super().plan(layout), self._shape, layout.decodes
+        self._gathered: tuple[Tensor, ...] = ()
+        if count == len(layout.lengths):
+            both = torch.empty(shape.cache_shape(len(self._groups[0].pages), self._page_size))
+            halves = both.view(2, count, -1, shape.kv_heads, shape.head_dim).transpose(2, 3)
+            self._gathered = both, *halves
+        return attend
+
+    def _attend(self, queries: Tensor, cache: Tensor) -> Tensor:
+        if not self._gathered:
+            return super()._attend(queries, cache)
+        (both, keys, values), group, shape = self._gathered, self._groups[0], self._shape
+        torch.index_select(cache, 1, group.pages, out=both)
+        q = queries.view(len(queries), shape.kv_heads, -1, shape.head_dim)
+        out = F.scaled_dot_product_attention(q, keys, values, group.hidden, scale=shape.scale)
+        return out.flatten(1, 2)
+
+
+def _suits_onednn(x: Tensor, weight: Tensor) -> bool:
+    large = weight.is_contiguous() and weight.numel() >= _WORTHWHILE
+    return large and x.dtype == torch.float32 and not (len(x) <= _FEW_ROWS and _intel())
 
 
 @cache

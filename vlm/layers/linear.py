@@ -88,6 +88,12 @@ class Linear:
         assert isinstance(x, Tensor)
         return self.backend.linear(x, self.weight, self.bias)
 
+    def activated(self, x: Tensor, name: str) -> Tensor:
+        """It takes no adapters."""
+        if isinstance(self.weight, Quantized) or self.scales is not None:
+            return self.backend.activate(self._product(x), name)
+        return self.backend.activated_linear(x, self.weight, self.bias, name)
+
     def gated(self, x: Rows) -> Rows:
         """SiLU of the first half of the outputs, times the second half. It takes no adapters."""
         if isinstance(self.weight, Quantized):

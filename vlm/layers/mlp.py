@@ -54,4 +54,4 @@ class MLP:
             raise LoadError(f"the activation {self.activation!r} is not supported")
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self.down(self.up.backend.activate(self.up(x), self.activation))
+        return self.down(self.up.activated(x, self.activation))

@@ -151,6 +151,9 @@ class Backend:
         """`weight` is a gate's rows and then as many more."""
         return self.gate(self.linear(x, weight, bias))
 
+    def activated_linear(self, x: Tensor, weight: Tensor, bias: Tensor | None, name: str) -> Tensor:
+        return self.activate(self.linear(x, weight, bias), name)
+
     def gate(self, x: Tensor) -> Tensor:
         gate, up = x.chunk(2, dim=-1)
         return F.silu(gate) * up

@@ -1,5 +1,6 @@
 """A mixture of experts, in the place of a layer's MLP."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
@@ -44,7 +45,11 @@ class Mixture:
             self._shared_gate = Linear.load(weights / "shared_expert_gate", width, 1, bias=False)
 
     def __call__(self, x: Tensor, adapters: Tensor | None) -> Tensor:
-        shared = self._backend.start(partial(self._share, adapters), x) if self.shared else None
+        shared: Callable[[], Tensor] | None = None
+        if self.shared and len(x) == 1:  # forking would cost more than it saves
+            shared = partial(self._share, adapters, x)
+        elif self.shared:
+            shared = self._backend.start(partial(self._share, adapters), x)
         routes = self._route(x, adapters)
         if not any(self._lows):
             return self._backend.mix(x, routes, self.experts, shared)

@@ -12,6 +12,7 @@ FinishReason = Literal["stop", "length"]
 # No sequence owns this page. Rows that only pad a batch read and write it.
 SCRATCH_PAGE = 0
 MOST_DRAFTS = 7  # for one sequence in one step
+HEAD_DRAFTS = 3  # the same, from a draft head
 
 
 class FeatureRows(Struct, frozen=True):

@@ -245,7 +245,7 @@ def test_in_bfloat16(tmp_path, device):
     rig = rig_of(folder, tuned, device=device, dtype="bfloat16")
     plain, adapted = wanted = [their_logits(rig, each) for each in tuned]
     for ours, theirs in zip(rig.run(*(question(rig, x) for x in tuned)), wanted, strict=True):
-        assert (ours.logits - theirs)[0].norm() < 0.2 * (adapted - plain)[0].norm()
+        assert ((ours.logits - theirs).norm(dim=1) < 0.2 * (adapted - plain).norm(dim=1)).all()
 
 
 def test_the_ranks_parts_of_a_mixture_add_up(mixture):

@@ -20,6 +20,7 @@ from vlm.layers.weights import Weights
 from vlm.models import eagle
 from vlm.models.loader import build
 from vlm.models.sources import Audit, RandomTensors
+from vlm.runtime.batches import cell
 
 TAPS = "eagle_aux_hidden_state_layer_ids"
 
@@ -92,6 +93,30 @@ def test_eagle3_with_pictures(qwen, tmp_path, monkeypatch, layout, taps, graphs)
             layout.get("norm_before_residual"),
         )
         assert torch.allclose(logits, expected, atol=1e-3)
+
+
+def test_a_batch_drafts_what_each_request_would_alone(qwen, tmp_path):
+    head = write_eagle(tmp_path / "head", 96)
+
+    def drafts(seats):
+        rig = Rig(qwen, draft=head, seats=seats, page_size=2, least_accepted=0)
+        made, uneven, propose = {}, [], rig.runner._drafter.propose
+
+        def spy(decodes):
+            propose(decodes)
+            uneven.append(len({c.drafted for c in decodes}) > 1)
+            for c in (c for c in decodes if c.drafted):
+                cells = [cell(c.seat, index) for index in range(c.start, c.end)]
+                made[c.id, c.start] = rig.runner._sampler.tokens[cells].tolist()
+
+        rig.runner._drafter.propose = spy
+        texts = ["A fox", "The dog is lazy", "Quick, brown", "Jumps over"]
+        jobs = [rig.prepare([user(x)], max_tokens=9 + 4 * i) for i, x in enumerate(texts)]
+        rig.run(*jobs)
+        return made, any(uneven)
+
+    (alone, _), (together, uneven) = drafts(1), drafts(4)
+    assert uneven and together == alone
 
 
 def test_eagle3_beside_deepstack(tmp_path):

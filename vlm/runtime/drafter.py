@@ -18,7 +18,7 @@ from vlm.llm.drafts import DraftHead
 from vlm.runtime.batches import ADAPTER, POSITIONS, RING, SLOT, TOKEN, cell, lay_out, row_of
 from vlm.runtime.graphs import Graphs
 from vlm.runtime.sizing import Sizes
-from vlm.step import MOST_DRAFTS, SCRATCH_PAGE, Chunk
+from vlm.step import HEAD_DRAFTS, SCRATCH_PAGE, Chunk
 
 
 class Drafter:
@@ -35,14 +35,14 @@ class Drafter:
         size = shape.cache_shape(budgets.pages, budgets.page_size)
         self._caches = [tokens.new_zeros(size, dtype=backend.cache_dtype)]
         self._attention = backend.paged_attention(shape, budgets.page_size)
-        rows = min(budgets.seats * MOST_DRAFTS, budgets.speculation.rows)
+        rows = min(budgets.seats * HEAD_DRAFTS, budgets.speculation.rows)
         self._graphs = Graphs(backend, shape, sizes, rows, self._guess)
 
     def propose(self, decodes: list[Chunk]) -> None:
         """Runs one batch, with a row for each draft, as many times as the drafts are deep.
 
         Each pass gets one more row of a sequence right, and what the later rows wrote meanwhile is
-        replaced. Those rows cost the device less than a plan for each pass would cost the host.
+        replaced. A GPU does those rows almost for free, and would wait for a plan for each pass.
         """
         shifted = [structs.replace(chunk, drift=chunk.drift + 1) for chunk in decodes]
         size, depth = self._page_size, max(chunk.drafted for chunk in decodes)

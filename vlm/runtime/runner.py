@@ -46,6 +46,7 @@ class Runner:
 
     def forward(self, plan: StepPlan) -> Tensor:
         """Logits, with a row for each chunk that samples, and for each draft."""
+        self._follow = None  # a failed step's would hold on to its tensors
         self.features.forget(plan.evict)
         self.backend.group.broadcast(self._sampler.tokens)  # only rank 0 samples
         rows = sum(chunk.end - chunk.start for chunk in plan.decodes)
@@ -69,9 +70,8 @@ class Runner:
 
     def finish(self) -> None:
         """The part of a step that its tokens need not wait for. It runs while the host plans."""
-        if follow := self._follow:
-            self._follow = None
-            follow()
+        if self._follow:
+            self._follow()
 
     def _draft(self, decodes: list[Chunk]) -> Download:
         """Puts the drafts in their cells. Returns the tokens of all the step's rows."""

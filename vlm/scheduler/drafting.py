@@ -5,9 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from vlm.inputs import Prompt
-from vlm.step import MOST_DRAFTS
+from vlm.step import HEAD_DRAFTS, MOST_DRAFTS
 
-_HEAD_DRAFTS = 3
 # The longer the match, the more of what followed it is worth trying.
 _NGRAM_DRAFTS = {4: MOST_DRAFTS, 3: 4, 2: 2}
 _MEMORY = 4  # rounds that the average mostly rests on
@@ -39,7 +38,7 @@ class Drafting:
         if most < 1 or len(output) < self._rests_until:
             return 0, ()
         if self._speculation.head:
-            return min(most, _HEAD_DRAFTS), ()
+            return min(most, HEAD_DRAFTS), ()
         self._text += "".join(map(chr, output[len(self._text) - self._prompt_length :]))
         text = self._text
         for length, count in _NGRAM_DRAFTS.items():

@@ -97,8 +97,11 @@ def build(
     model = _build(checkpoint, source, backend, additions, random)
     if head := additions.eagle:
         with _naming(f"the draft model in {head.folder}"):
-            weights = Weights(RandomTensors() if random else StoredTensors(head), backend)
+            stored = None if random else StoredTensors(head)
+            weights = Weights(stored or RandomTensors(), backend)
             model = replace(model, draft_head=eagle.build(head, weights, model.decoder))
+            if stored:
+                stored.close()
     model.decoder.taps = model.draft_head.taps if model.draft_head else ()
     return model
 

@@ -83,6 +83,10 @@ class StoredTensors(_Listing):
             raise LoadError(f"the tensor {name} is {tensor.dtype}, which its config does not allow")
         return tensor.contiguous().to(backend.device).to(backend.dtype)
 
+    def close(self) -> None:
+        """Unmaps the shards, but for tensors still in use. A model keeps its source alive."""
+        self._files.clear()
+
 
 class RandomTensors(_Listing):
     """Made on the device, at the scale of trained weights."""

@@ -65,6 +65,8 @@ def load_model(
         backend.limit_memory(config.max_memory)
     torch.manual_seed(0)
     model = build(checkpoint, stored or RandomTensors(), backend, additions)
+    if stored:
+        stored.close()
     if load.unprintable:
         model.decoder.head.mute(load.unprintable)
     return backend, model

@@ -2,14 +2,32 @@ import sys
 
 import psutil
 import pytest
+import torch
+from safetensors.torch import save_file
 
 from tests.support.checkpoints import write_qwen2_5_vl
 from tests.support.drafts import write_eagle
 from tests.support.pictures import user
 from tests.support.rig import Rig
+from vlm.backends import Backend
+from vlm.checkpoint import Checkpoint
+from vlm.models import sources
+
+pytestmark = pytest.mark.skipif(sys.platform == "darwin", reason="psutil lists no maps there")
 
 
-@pytest.mark.skipif(sys.platform == "darwin", reason="psutil lists no maps there")
+def test_a_load_keeps_little_of_its_shards_resident(tmp_path, monkeypatch):
+    monkeypatch.setattr(sources, "_MOST_MAPPED", 4 << 20)
+    tensors = {str(i): torch.full((1 << 18,), float(i)) for i in range(48)}  # 1 MiB each
+    save_file(tensors, write_qwen2_5_vl(tmp_path) / "model.safetensors")
+    stored = sources.StoredTensors(Checkpoint(tmp_path))
+    backend = Backend(torch.device("cpu"), torch.bfloat16)
+    for name, tensor in tensors.items():
+        assert stored.read(name, tensor.shape, backend, ()).equal(tensor.bfloat16())
+        maps = [x for x in psutil.Process().memory_maps() if str(tmp_path) in x.path]
+        assert 0 < sum(x.rss for x in maps) < 16 << 20
+
+
 def test_no_weights_file_stays_mapped(tmp_path):
     """Another dtype makes every tensor a copy, as a GPU does."""
     folder = write_qwen2_5_vl(tmp_path / "model", num_hidden_layers=5)

@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ Shapes = dict[str, tuple[int, ...]]
 # Buffers that some checkpoints store, though they follow from the config.
 _DERIVED = (".inv_freq", ".position_ids")
 _PLAIN = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_MOST_MAPPED = 1 << 30  # bytes; all that was read counts as resident until its shard is unmapped
 
 
 class _Listing:
@@ -57,7 +59,9 @@ class StoredTensors(_Listing):
     """The safetensors shards of a checkpoint. Opening them reads only their headers."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self._files: dict[str, Any] = {}
+        self._paths: dict[str, Path] = {}
+        self._files: dict[Path, Any] = {}
+        self._mapped = 0
         shapes: Shapes = {}
         for shard in checkpoint.shards:
             path = checkpoint.folder / shard
@@ -65,27 +69,35 @@ class StoredTensors(_Listing):
                 pickled = any(checkpoint.folder.glob("pytorch_model*.bin"))
                 hint = "; pickled .bin weights are never loaded" if pickled else ""
                 raise LoadError(f"the weights file {path} is missing{hint}")
-            try:
-                file = safe_open(path, "pt")
-            except (SafetensorError, OSError) as error:
-                raise LoadError(f"the weights file {path} is damaged: {error}") from None
+            file = self._open(path)
             for name in file.keys():  # noqa: SIM118 (it is not a dict)
-                if name in self._files:
+                if name in self._paths:
                     raise LoadError(f"the tensor {name} is stored twice; once in {shard}")
-                self._files[name] = file
+                self._paths[name] = path
                 shapes[name] = tuple(file.get_slice(name).get_shape())
         super().__init__(shapes)
 
     def read(self, name: str, shape: tuple[int, ...], backend: Backend, index: Index) -> Tensor:
-        tensor: Tensor = self._files[name].get_tensor(name)[index]  # mapped, and read only below
+        if self._mapped > _MOST_MAPPED:
+            self.close()
+        tensor: Tensor = self._open(self._paths[name]).get_tensor(name)  # read only below
+        self._mapped += tensor.nbytes
         if tensor.dtype != backend.dtype and not {tensor.dtype, backend.dtype} <= {*_PLAIN}:
             # Converted, codes would pass for weights, or weights for codes.
             raise LoadError(f"the tensor {name} is {tensor.dtype}, which its config does not allow")
-        return tensor.contiguous().to(backend.device).to(backend.dtype)
+        return tensor[index].contiguous().to(backend.device).to(backend.dtype)
 
     def close(self) -> None:
         """Unmaps the shards, but for tensors still in use. A model keeps its source alive."""
-        self._files.clear()
+        self._files, self._mapped = {}, 0
+
+    def _open(self, path: Path) -> Any:
+        if path not in self._files:
+            try:
+                self._files[path] = safe_open(path, "pt")
+            except (SafetensorError, OSError) as error:
+                raise LoadError(f"the weights file {path} is damaged: {error}") from None
+        return self._files[path]
 
 
 class RandomTensors(_Listing):

@@ -47,7 +47,7 @@ class Graph(TorchDispatchMode):
 
 class Recorded(Interpreted):
     _graph_pool = None
-    _graph_stream = _spare_stream = SimpleNamespace(wait_stream=lambda other: None)
+    _graph_stream = _side_stream = SimpleNamespace(wait_stream=lambda other: None)
     capture, replayed = CudaBackend.capture, CudaBackend.replayed
 
     def __init__(self, device, dtype):

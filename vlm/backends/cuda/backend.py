@@ -63,14 +63,14 @@ class _Download:
 
 
 class CudaBackend(Backend):
-    _side_stream: torch.cuda.Stream | None = None  # only while capturing
+    _capturing = False  # a decode step
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(device, dtype)
         torch.set_num_threads(min(4, torch.get_num_threads()))  # the front needs the other cores
         self._cores = torch.cuda.get_device_properties(device).multi_processor_count
         self._graph_pool, self._graph_stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
-        self._spare_stream = torch.cuda.Stream()
+        self._side_stream = torch.cuda.Stream()
         self._flashinfer_works: dict[AttentionShape, bool] = {}
 
     def upload(self, array: np.ndarray, into: Tensor | None = None) -> Tensor:
@@ -90,7 +90,7 @@ class CudaBackend(Backend):
     def capture(self, step: Callable[[], Result]) -> Callable[[], Result]:
         graph, stream = torch.cuda.CUDAGraph(), self._graph_stream
         stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream), self._forking():
+        with torch.cuda.stream(stream), self._capture_mode():
             step()  # compiles whatever needs it
             graph.capture_begin(self._graph_pool)
             try:
@@ -109,18 +109,18 @@ class CudaBackend(Backend):
         return Replayed(body, sizes, self._graph_pool, self._graph_stream)
 
     @contextmanager
-    def _forking(self) -> Iterator[None]:
-        """Outside a graph, changing streams would cost the host more than it saves the device."""
-        self._side_stream = self._spare_stream
+    def _capture_mode(self) -> Iterator[None]:
+        self._capturing = True
         try:
             yield
         finally:
-            self._side_stream = None
+            self._capturing = False
 
     def start(self, work: Callable[[Tensor], Tensor], x: Tensor) -> Callable[[], Tensor]:
-        side = self._side_stream
-        if side is None or len(x) > SIDE_STREAM_ROWS:
+        """Outside a graph, changing streams would cost the host more than it saves the device."""
+        if not self._capturing or len(x) > SIDE_STREAM_ROWS:
             return super().start(work, x)
+        side = self._side_stream
         # Each stream waits for the other before it can reuse memory that the other has read.
         side.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(side):
@@ -136,7 +136,7 @@ class CudaBackend(Backend):
         """Whether our kernel beats cuBLAS. Outside a graph, a new shape would wait to compile."""
         if x.ndim != 2 or len(x) > FEW:
             return False
-        return len(x) == 1 or (self._side_stream is not None and len(weight) >= FEW * self._cores)
+        return len(x) == 1 or (self._capturing and len(weight) >= FEW * self._cores)
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         if self._streams(x, weight):

@@ -75,7 +75,7 @@ class TritonLatent:
         self,
         shape: AttentionShape,
         page_size: int,
-        upload: Callable[[np.ndarray], Tensor],
+        upload: Callable[..., Tensor],
         cores: int,
         fixed: tuple[int, int] | None,
     ) -> None:
@@ -90,11 +90,11 @@ class TritonLatent:
         owners, firsts = (x[::-1] for x in row_blocks(tokens * self._shape.heads, self._rows))
         columns = (layout.row_bounds, tokens, layout.lengths, layout.page_bounds)
         blocks = np.stack([*(column[owners] for column in columns), firsts], 1)
-        table = self._upload(np.concatenate([blocks.ravel(), layout.pages], dtype=np.int32))
+        table = np.concatenate([blocks.ravel(), layout.pages], dtype=np.int32)
         if self._fixed:
-            self._table[: len(table)] = table
+            self._upload(table, self._table[: len(table)])
         else:
-            self._table = table
+            self._table = self._upload(table)
         self._count = len(owners)
         self._splits = min(-(-self._cores // self._count), _MOST_SPLITS) if decoding else 1
         return self._attend

@@ -8,7 +8,11 @@ from vlm.processors.media import resize
 
 @pytest.mark.parametrize("fast", sorted({resize._FAST, False}))
 @pytest.mark.parametrize("resample", [Image.Resampling.BICUBIC, Image.Resampling.LANCZOS])
-@pytest.mark.parametrize("sizes", [[(224, 126)], [(900, 500), (128, 128)], [(641, 1)]], ids=str)
+@pytest.mark.parametrize(
+    "sizes",  # Pillow stores the last one's first size in several blocks
+    [[(224, 126)], [(900, 500), (128, 128)], [(641, 1)], [(641, 360)], [(2600, 1700), (99, 99)]],
+    ids=str,
+)
 @pytest.mark.parametrize(
     "image", [page(641, 360), scene(641, 360).convert("RGBX")], ids=["print", "scene"]
 )

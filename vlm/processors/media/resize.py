@@ -3,10 +3,14 @@
 from importlib.util import find_spec
 
 import numpy as np
+import PIL
 from PIL import Image
 
 _FILTERS = {Image.Resampling.BICUBIC: "catmull_rom", Image.Resampling.LANCZOS: "lanczos3"}
-_FAST = find_spec("cykooz_resizer") is not None
+# It reads Pillow's C structures, so it is used only with the releases that it was tested with.
+# Handing it bytes would work with any, but those copies hold the GIL, and so stall the decoders.
+_NEWEST_PILLOW = 13
+_FAST = bool(find_spec("cykooz_resizer")) and int(PIL.__version__.split(".")[0]) <= _NEWEST_PILLOW
 
 
 def resized(
@@ -19,14 +23,12 @@ def resized(
         return np.asarray(image)[..., :3]
     import cykooz_resizer as fast  # type: ignore[import-untyped]
 
-    filter_type = fast.FilterType[_FILTERS[resample]]
-    options = fast.ResizeOptions(fast.ResizeAlg.convolution(filter_type), use_alpha=False)
-    raw = image.tobytes("raw", "RGBX")
-    pixels = fast.ImageData(*image.size, fast.PixelType.U8x4, raw)
+    options = fast.ResizeOptions(fast.ResizeAlg.convolution(fast.FilterType[_FILTERS[resample]]))
+    image = image if image.mode == "RGB" else image.convert("RGB")
     for width, height in sizes:
         # Across and then down, as Pillow goes: the other order clips sharp edges differently.
-        for size in ((width, pixels.height), (width, height)):
-            if size != (pixels.width, pixels.height):
-                source, pixels = pixels, fast.ImageData(*size, fast.PixelType.U8x4)
-                fast.Resizer().resize(source, pixels, options)
-    return np.frombuffer(pixels.get_buffer(), np.uint8).reshape(-1, pixels.width, 4)[..., :3]
+        for size in ((width, image.height), (width, height)):
+            if size != image.size:
+                source, image = image, Image.new("RGB", size, None)
+                fast.Resizer().resize_pil(source, image, options)
+    return np.asarray(image)

@@ -13,12 +13,13 @@ from vlm.processors.media import resize
     [[(224, 126)], [(900, 500), (128, 128)], [(641, 1)], [(641, 360)], [(2600, 1700), (99, 99)]],
     ids=str,
 )
-@pytest.mark.parametrize(
-    "image", [page(641, 360), scene(641, 360).convert("RGBX")], ids=["print", "scene"]
-)
-def test_it_gives_pillows_pixels(image, sizes, resample, fast, monkeypatch):
+@pytest.mark.parametrize("draw", [page, scene])
+def test_it_gives_pillows_pixels(draw, sizes, resample, fast, monkeypatch):
     monkeypatch.setattr(resize, "_FAST", fast)
-    expected = image.convert("RGB")
+    expected = image = draw(641, 360)
+    if draw is scene:  # as a decoder lays a frame out
+        rows = np.pad(np.asarray(image), ((0, 0), (0, 15), (0, 1)), constant_values=77)
+        image = resize.padded(rows, image.size, rows.strides[0])
     for size in sizes:
         expected = expected.resize(size, resample)
     difference = np.abs(resize.resized(image, sizes, resample) - np.asarray(expected, float))

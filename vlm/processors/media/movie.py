@@ -23,6 +23,7 @@ from vlm.processors.media import gamut
 from vlm.processors.media.blob import Blob
 from vlm.processors.media.colour import to_srgb
 from vlm.processors.media.policy import MediaPolicy
+from vlm.processors.media.resize import padded
 
 _CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 _DECODERS = min(_CORES, 16)  # each holds a dozen full frames
@@ -211,15 +212,18 @@ def _matrix_signs(frame: av.VideoFrame) -> tuple[int, ...]:
 
 
 def _to_image(frame: av.VideoFrame) -> Image.Image:
+    """Fit only for `resized`."""
     converter = vars(_converters).setdefault("own", VideoReformatter())
     alpha = any(component.is_alpha for component in frame.format.components)
     plane = converter.reformat(
         frame, format="rgba" if alpha else "rgb0", src_color_range=frame.color_range, threads=1
     ).planes[0]
-    mode = "RGBA" if alpha else "RGBX"  # Pillow's own layouts, which it takes without a copy
     pixels: Any = plane
     size = (frame.width, frame.height)
-    image = Image.frombuffer(mode, size, pixels, "raw", mode, plane.line_size, 1)
+    if alpha:
+        image = Image.frombuffer("RGBA", size, pixels, "raw", "RGBA", plane.line_size, 1)
+    else:
+        image = padded(pixels, size, plane.line_size)
     if table := gamut.conversion(frame.color_primaries, frame.color_trc):
         image = image.filter(table)
     return to_srgb(image) if alpha else image

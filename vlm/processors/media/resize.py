@@ -1,6 +1,7 @@
 """Pillow's resizing, several times as fast where cykooz.resizer has a build."""
 
 from importlib.util import find_spec
+from typing import Any
 
 import numpy as np
 import PIL
@@ -11,24 +12,34 @@ _FILTERS = {Image.Resampling.BICUBIC: "catmull_rom", Image.Resampling.LANCZOS: "
 # Handing it bytes would work with any, but those copies hold the GIL, and so stall the decoders.
 _NEWEST_PILLOW = 13
 _FAST = bool(find_spec("cykooz_resizer")) and int(PIL.__version__.split(".")[0]) <= _NEWEST_PILLOW
+# RGBX by another name: the one mode that Pillow maps without a copy, and that the resizer takes
+# as four plain channels. Such an image must never be converted.
+_PADDED = "CMYK"
+
+
+def padded(pixels: Any, size: tuple[int, int], stride: int = 0) -> Image.Image:
+    """For `resized`: a view of a buffer with red, green, blue and a spare byte for each pixel."""
+    return Image.frombuffer(_PADDED, size, pixels, "raw", _PADDED, stride, 1)
 
 
 def resized(
     image: Image.Image, sizes: list[tuple[int, int]], resample: Image.Resampling
 ) -> np.ndarray:
-    """uint8 [height, width, 3], from an RGB or RGBX image taken to each of `sizes` in turn."""
-    if not _FAST or resample not in _FILTERS:
+    """uint8 [height, width, 3], from an RGB or `padded` image taken to each of `sizes` in turn."""
+    if not _FAST or resample not in _FILTERS or {*sizes} == {image.size}:
         for size in sizes:
             image = image.resize(size, resample)
         return np.asarray(image)[..., :3]
     import cykooz_resizer as fast  # type: ignore[import-untyped]
 
     options = fast.ResizeOptions(fast.ResizeAlg.convolution(fast.FilterType[_FILTERS[resample]]))
-    image = image if image.mode == "RGB" else image.convert("RGB")
+    if image.mode != _PADDED:
+        image = padded(image.tobytes("raw", "RGBX"), image.size)
     for width, height in sizes:
         # Across and then down, as Pillow goes: the other order clips sharp edges differently.
         for size in ((width, image.height), (width, height)):
             if size != image.size:
-                source, image = image, Image.new("RGB", size, None)
+                pixels = np.empty((size[1], size[0], 4), np.uint8)
+                source, image = image, padded(pixels, size)
                 fast.Resizer().resize_pil(source, image, options)
-    return np.asarray(image)
+    return pixels[..., :3]

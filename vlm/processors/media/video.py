@@ -16,7 +16,8 @@ from vlm.processors.media.movie import Movie
 from vlm.processors.media.policy import MediaPolicy
 from vlm.processors.media.resize import resized
 
-# Takes a frame's place in the result, and the frame as displayed. Called from several threads.
+# Takes a frame's place in the result, and the frame as displayed, in a form that `resized` takes.
+# Called from several threads.
 Keep = Callable[[int, Image.Image], None]
 
 _NEAR = 0.05  # seconds: a frame this soon after a sampling time stands for it

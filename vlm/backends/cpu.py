@@ -5,6 +5,7 @@ beside choosing the quicker matrix product, this does the same sums in fewer cal
 """
 
 import ctypes
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -35,9 +36,13 @@ class CpuBackend(Backend):
         with suppress(AttributeError):
             _LIBC.malloc_trim(0)
 
-    def arrange(self, weight: Tensor) -> Tensor:
-        """Given a weight by columns, MKL on Intel's processors beats oneDNN up to 16 rows."""
-        return weight.T.contiguous().T if weight.dtype == torch.float32 and _intel() else weight
+    def compact(self, weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor] | None:
+        """Most weights were trained in 16 bits. FBGEMM streams them so, and computes in 32."""
+        if not (_has_fbgemm() and weight.numel() >= _WORTHWHILE and _fits_float16(weight)):
+            return None
+        packed = torch.ops.quantized.linear_prepack_fp16(weight, bias)
+        product = torch.ops.quantized.linear_dynamic_fp16.default
+        return lambda x: product(x, packed)
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         """In float32 torch would call MKL, which runs at half the speed on AMD's processors."""
@@ -114,6 +119,22 @@ class _Paged(ReferencePaged):
 def _suits_onednn(x: Tensor, weight: Tensor) -> bool:
     large = weight.is_contiguous() and weight.numel() >= _WORTHWHILE
     return large and x.dtype == torch.float32 and not (len(x) <= _FEW_ROWS and _intel())
+
+
+def _fits_float16(weight: Tensor) -> bool:
+    """Whether it loses only the last bits of values near zero, as a bfloat16 weight does."""
+    if weight.dtype != torch.float32:
+        return False
+    lost, largest = 0.0, 0.0
+    for rows in weight.split(256):
+        lost = max(lost, (rows - rows.half()).abs_().max().item())
+        largest = max(largest, rows.abs().max().item())
+    return lost <= min(2**-25, 1e-6 * largest)
+
+
+def _has_fbgemm() -> bool:
+    usable = torch.backends.quantized.engine in ("x86", "fbgemm")
+    return usable and hasattr(torch.ops.quantized, "linear_prepack_fp16")
 
 
 @cache

@@ -1,6 +1,6 @@
 """Linear layers."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -22,6 +22,7 @@ class Linear:
     bias: Tensor | None = None
     scales: Tensor | None = None  # [outputs, 1], if the weight is FP8
     low: LowRank | None = None
+    compact: Callable[[Tensor], Tensor] | None = None  # if set, `weight` is only a shape
 
     @staticmethod
     def load(weights: Weights, inputs: int, outputs: int, bias: bool) -> "Linear":
@@ -64,12 +65,17 @@ class Linear:
 
     def for_decoding(self) -> "Linear":
         """In FP8 if the backend asks for that, unless tensor cores cannot take its sizes."""
-        if isinstance(self.weight, Tensor) and not self.backend.fp8_weights:
-            return replace(self, weight=self.backend.arrange(self.weight))
         if not self.backend.fp8_weights or any(size % 16 for size in self.weight.shape):
-            return self
+            return self.for_few_rows()
         weight = self.backend.quantize(restore(self.weight, self.backend.dtype))
         return replace(self, weight=weight.values, scales=weight.scales)
+
+    def for_few_rows(self) -> "Linear":
+        """It cannot be stacked or padded afterwards."""
+        if not isinstance(self.weight, Tensor):
+            return self
+        compact = self.backend.compact(self.weight, self.bias)
+        return replace(self, weight=self.weight.to("meta"), compact=compact) if compact else self
 
     def __call__(self, x: Rows, adapters: Tensor | None = None) -> Tensor:
         """`adapters` has each row's, wherever any is loaded."""
@@ -86,11 +92,11 @@ class Linear:
         if self.scales is not None:
             return self.backend.linear_fp8(x, Scaled(self.weight, self.scales), self.bias)
         assert isinstance(x, Tensor)
-        return self.backend.linear(x, self.weight, self.bias)
+        return self.compact(x) if self.compact else self.backend.linear(x, self.weight, self.bias)
 
     def activated(self, x: Tensor, name: str) -> Tensor:
         """It takes no adapters."""
-        if isinstance(self.weight, Quantized) or self.scales is not None:
+        if isinstance(self.weight, Quantized) or self.scales is not None or self.compact:
             return self.backend.activate(self._product(x), name)
         return self.backend.activated_linear(x, self.weight, self.bias, name)
 
@@ -102,4 +108,6 @@ class Linear:
         if self.scales is not None:
             return self.backend.gated_linear_fp8(x, Scaled(self.weight, self.scales), self.bias)
         assert isinstance(x, Tensor)
+        if self.compact:
+            return self.backend.gate(self.compact(x))
         return self.backend.gated_linear(x, self.weight, self.bias)

@@ -45,7 +45,7 @@ class Head:
             adapter.check_table(weights.prefix, tied.stored if tied else weights, count, width)
         weights = weights.cut(outputs=weights.backend.group.share(count))
         if tied is None:
-            return Head(Linear.load(weights, width, count, bias=False), count)
+            return Head(Linear.load(weights, width, count, bias=False).for_few_rows(), count)
         low = LowRank.load(weights, width, count)
         return Head(Linear(weights.backend, tied.table, low=low), count)
 
@@ -56,7 +56,7 @@ class Head:
     def mute(self, ids: list[int]) -> None:
         """Their logits become 0."""
         own, weight = self.linear.backend.group.share(self.count), self.linear.weight
-        assert isinstance(weight, Tensor)  # only the layers' weights stay packed
+        assert isinstance(weight, Tensor) and not self.linear.compact  # it is random
         rows = [i - own.start for i in ids if own.start <= i < own.stop]
         weight[rows] = 0
         if self.linear.low:

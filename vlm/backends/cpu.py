@@ -41,7 +41,7 @@ class CpuBackend(Backend):
         if not (_has_fbgemm() and weight.numel() >= _WORTHWHILE and _fits_float16(weight)):
             return None
         packed = torch.ops.quantized.linear_prepack_fp16(weight, bias)
-        product = torch.ops.quantized.linear_dynamic_fp16.default
+        product = torch.ops.quantized.linear_dynamic_fp16.op  # without the checks in Python
         return lambda x: product(x, packed)
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -47,6 +47,12 @@ def test_a_weight_that_float16_would_change_is_left_alone(scale, last):
 
 
 @x86_only
+def test_a_wide_weight_is_left_alone():
+    weight, backend = torch.ones(1024, 1024), open_backend(CPU, "float32", "float32", 0)
+    assert backend.compact(weight[:512], None) and not backend.compact(weight, None)
+
+
+@x86_only
 def test_a_compact_model_gives_the_same_logits(tmp_path, monkeypatch):
     for shard in write_qwen2_5_vl(tmp_path).glob("*.safetensors"):
         save_file({name: x.bfloat16() for name, x in load_file(shard).items()}, shard)

@@ -19,6 +19,7 @@ from vlm.backends.reference.backend import Backend
 from vlm.backends.types import Angles, AttendPaged, AttentionShape, PagedAttention, PagedLayout
 
 _WORTHWHILE = 1 << 17  # values in a weight; below that, oneDNN's call costs more than it saves
+_NARROW = 768  # a wider matrix takes FBGEMM seconds to pack, and its prefill is a third slower
 _FEW_ROWS = 3  # on Intel's processors, MKL streams a weight faster for up to so many
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _LIBC = ctypes.CDLL(None)  # only glibc has the functions that are called
@@ -36,9 +37,14 @@ class CpuBackend(Backend):
         with suppress(AttributeError):
             _LIBC.malloc_trim(0)
 
+    def arrange(self, weight: Tensor) -> Tensor:
+        """Given a weight by columns, MKL on Intel's processors beats oneDNN up to 16 rows."""
+        return weight.T.contiguous().T if weight.dtype == torch.float32 and _intel() else weight
+
     def compact(self, weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor] | None:
         """Most weights were trained in 16 bits. FBGEMM streams them so, and computes in 32."""
-        if not (_has_fbgemm() and weight.numel() >= _WORTHWHILE and _fits_float16(weight)):
+        suits = weight.numel() >= _WORTHWHILE and min(weight.shape) <= _NARROW
+        if not (suits and _has_fbgemm() and _fits_float16(weight)):
             return None
         packed = torch.ops.quantized.linear_prepack_fp16(weight, bias)
         product = torch.ops.quantized.linear_dynamic_fp16.op  # without the checks in Python

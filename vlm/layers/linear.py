@@ -74,8 +74,9 @@ class Linear:
         """It cannot be stacked or padded afterwards."""
         if not isinstance(self.weight, Tensor):
             return self
-        compact = self.backend.compact(self.weight, self.bias)
-        return replace(self, weight=self.weight.to("meta"), compact=compact) if compact else self
+        if compact := self.backend.compact(self.weight, self.bias):
+            return replace(self, weight=self.weight.to("meta"), compact=compact)
+        return replace(self, weight=self.backend.arrange(self.weight))
 
     def __call__(self, x: Rows, adapters: Tensor | None = None) -> Tensor:
         """`adapters` has each row's, wherever any is loaded."""

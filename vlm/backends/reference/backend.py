@@ -140,8 +140,12 @@ class Backend:
 
     # Layers. Each takes [rows, width].
 
+    def arrange(self, weight: Tensor) -> Tensor:
+        """The same matrix, laid out in memory as suits products with few rows."""
+        return weight
+
     def compact(self, weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor] | None:
-        """The layer with its own copy of `weight`, if some form is quicker for few rows."""
+        """The layer with its own copy of `weight`, if a smaller form is quicker for few rows."""
         return None
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -9,7 +9,7 @@ from vlm.processors.media import resize
 @pytest.mark.parametrize("fast", sorted({resize._FAST, False}))
 @pytest.mark.parametrize("resample", [Image.Resampling.BICUBIC, Image.Resampling.LANCZOS])
 @pytest.mark.parametrize(
-    "sizes",  # Pillow stores the last one's first size in several blocks
+    "sizes",
     [[(224, 126)], [(900, 500), (128, 128)], [(641, 1)], [(641, 360)], [(2600, 1700), (99, 99)]],
     ids=str,
 )

@@ -24,6 +24,7 @@ ROUTINGS = {
     "biased": (64, Routing(6, normalize=True, sigmoid=True, scale=2.446)),
     "best of a group": (160, Routing(6, False, scale=16, groups=8, kept_groups=3)),
     "best two of a group": (18, Routing(5, True, sigmoid=True, groups=3, kept_groups=2)),
+    "capped, with its own bias": (6, Routing(2, normalize=False, cap=1.5)),
 }
 
 
@@ -36,7 +37,12 @@ def fast():
 def router(name, width):
     count, routing = ROUTINGS[name]
     bias = wide(random(count)) * 0.3 - 1 if routing.sigmoid else None  # merits below zero too
-    return Router(routing, random(count, width) * width**-0.5, bias)
+    return Router(
+        routing,
+        random(count, width) * width**-0.5,
+        bias,
+        wide(random(count)) if routing.cap else None,
+    )
 
 
 @pytest.mark.parametrize("name", ROUTINGS)
@@ -75,6 +81,18 @@ def test_experts(fast, rows, count, shared):
         x, routes, Experts(gate_up, down, activation), (lambda: extra) if shared else None
     )
     assert_close(ours, expected)
+
+
+@pytest.mark.parametrize("rows", [1, 20])
+def test_experts_with_biases_and_a_limit(fast, rows):
+    stored = random(5, 144, 136) / 11, random(5, 136, 72) / 8, random(5, 144), random(5, 136)
+    ours, exact = (
+        Experts(gate_up, down, "quick_gelu", 0.8, *biases)
+        for gate_up, down, *biases in (stored, map(wide, stored))
+    )
+    x, best = random(rows, 136), torch.rand(rows, 5, device=DEVICE).topk(3)
+    routes = Routes(best.indices.int(), best.values / 2)
+    assert_close(fast.mix(x, routes, ours, None), reference.mix(wide(x), routes, exact, None))
 
 
 @pytest.mark.parametrize("rows", [1, 20])

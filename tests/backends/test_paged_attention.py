@@ -15,7 +15,7 @@ from tests.support.kernels import (
     reference_backend,
     wide,
 )
-from tests.support.layouts import paged_layout
+from tests.support.layouts import paged_layout, with_gaps
 from vlm.backends.cpu import CpuBackend
 from vlm.backends.types import AttentionShape
 
@@ -39,6 +39,21 @@ def test_the_reference_attends_within_each_rows_range():
         pages = layout.pages[layout.page_bounds[min(row, 2)] :].tolist()
         keys, values = cache[:, pages].view(2, -1, 8)[:, start:end]
         torch.testing.assert_close(ours[row], (queries[row] @ keys.T * 0.5).softmax(1) @ values)
+
+
+def test_the_reference_follows_gaps_sinks_and_a_cap():
+    shape = AttentionShape(4, 2, 8, 0.5, reply_window=6, sinks=True, cap=1.5)
+    layout, sinks = with_gaps(paged_layout([40, 3], [(5, 33)], 9), [7, 2, 11], 6), wide(random(4))
+    cache, queries = wide(random(*shape.cache_shape(9, 16))), wide(random(30, 4, 8))
+    ours = reference.paged_attention(shape, 16).plan(layout)(queries, cache, sinks)
+    for row, (prompt, index) in enumerate([(7, 39), (2, 2), *((11, i) for i in range(5, 33))]):
+        pages = layout.pages[layout.page_bounds[min(row, 2)] :].tolist()
+        seen = [j for j in range(index + 1) if j < prompt or j > index - 6]
+        for head in range(4):
+            keys, values = cache[:, pages].view(2, -1, 2, 8)[:, seen, head // 2]
+            scores = 1.5 * torch.tanh(keys @ queries[row, head] * 0.5 / 1.5)
+            weights = torch.cat([scores, sinks[head, None]]).softmax(0)
+            torch.testing.assert_close(ours[row, head], weights[:-1] @ values)
 
 
 @pytest.fixture(params=["triton", pytest.param("flashinfer", marks=pytest.mark.gpu)])
@@ -97,6 +112,43 @@ def test_key_ranges(attention_library, fast, dim, window, decodes, prefills, spa
     cache, queries = random(*shape.cache_shape(80, 16)), random(layout.row_bounds[-1], 4, dim)
     expected = reference.paged_attention(shape, 16).plan(layout)(wide(queries), wide(cache))
     assert_close(fast.paged_attention(shape, 16).plan(layout)(queries, cache), expected)
+
+
+@pytest.mark.parametrize(
+    ("decodes", "prefills", "prompts"),
+    [
+        ([400, 90, 30], [(0, 70)], [150, 60, 20, 70]),
+        ([], [(130, 260), (300, 304)], [140, 3]),
+        ([], [(700, 704)], [600]),
+    ],
+    ids=["decodes beside a prompt", "replies that are recomputed", "split keys"],
+)
+def test_gaps(attention_library, fast, decodes, prefills, prompts):
+    shape = AttentionShape(2, 1, 128, 0.1, reply_window=20)
+    layout = with_gaps(paged_layout(decodes, prefills, 64), prompts, 20)
+    cache, queries = random(*shape.cache_shape(64, 16)), random(layout.row_bounds[-1], 2, 128)
+    expected = reference.paged_attention(shape, 16).plan(layout)(wide(queries), wide(cache))
+    assert_close(fast.paged_attention(shape, 16).plan(layout)(queries, cache), expected)
+
+
+@pytest.mark.parametrize("prefills", [[(0, 20)], [(600, 602)]], ids=["a prompt", "split keys"])
+@pytest.mark.parametrize(
+    "shape",
+    [
+        AttentionShape(16, 2, 64, 0.1, sinks=True),
+        AttentionShape(16, 2, 64, 0.1, window=9, sinks=True),
+        AttentionShape(4, 2, 128, 0.3, cap=2.0),
+    ],
+    ids=["sinks", "sinks in a window", "a cap"],
+)
+def test_sinks_and_a_cap(attention_library, fast, shape, prefills):
+    layout = paged_layout([150, 1], prefills, 64, shape.window)
+    cache = random(*shape.cache_shape(64, 16))
+    queries = random(layout.row_bounds[-1], shape.heads, shape.head_dim)
+    ours, exact = (each.paged_attention(shape, 16).plan(layout) for each in (fast, reference))
+    for _ in range(1 + GPU):  # each layer has its own sinks
+        sinks = [3 + 3 * wide(random(shape.heads))] * shape.sinks
+        assert_close(ours(queries, cache, *sinks), exact(wide(queries), wide(cache), *sinks))
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")

@@ -108,6 +108,21 @@ def test_experts(dtype, code, ordered, rows):
     assert_close(fast_backend().mix(x, routes, experts, None), exact)
 
 
+@pytest.mark.parametrize("rows", [1, 100] if GPU else [1, 5])
+def test_experts_with_biases_and_a_limit(dtype, rows):
+    width = 2880 if GPU else 32
+    matrices = [drawn(dtype, "fp4", 32, False, 3, n * width, width) for n in (2, 1)]
+    biases = [random(dtype, 3, n * width) for n in (2, 1)]
+    x, best = 30 * random(dtype, rows, width), torch.rand(rows, 3, device=DEVICE).topk(2)
+    routes = Routes(best.indices.int(), best.values)
+    ours, exact = (
+        Experts(*matrices, "quick_gelu", 0.7, *each) for each in (biases, map(wide, biases))
+    )
+    assert_close(
+        fast_backend().mix(x, routes, ours, None), reference.mix(wide(x), routes, exact, None)
+    )
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(("scheme", "dtype"), [("awq", "float16"), ("block", "bfloat16")])
 def test_a_whole_model_in_graphs(tmp_path, monkeypatch, scheme, dtype):

@@ -67,6 +67,12 @@ def attention(backend, cache_dtype):
             backend.paged_attention(shape, 16).plan(layout)(queries, cache)
 
 
+def attention_options(backend):
+    shape = AttentionShape(8, 2, 128, 1.0, reply_window=4, sinks=True, cap=30.0)
+    attend = backend.paged_attention(shape, 16).plan(paged_layout([9], [(0, 9)], 8))
+    attend(empty(10, 8, 128), empty(*shape.cache_shape(8, 16)), floats(8))
+
+
 def packed_attention(backend):
     for length, dim in ((64, 80), (200, 80), (200, 128)):
         attend = backend.packed_attention(np.array([length]))
@@ -90,10 +96,14 @@ def experts(backend, weights, row_counts):
 def matmuls(backend):
     backend._capturing = True
     backend.gated_linear(empty(8, 2048), empty(4096, 2048), None)
-    backend.route(empty(4, 2048), Router(Routing(8, True), empty(128, 2048), None))
+    backend.route(
+        empty(4, 2048), Router(Routing(8, True, cap=30.0), empty(128, 2048), None, floats(128))
+    )
     experts(backend, empty(8, 1024, 1024), [100, 1000])
     routes = Routes(empty(4, 2, dtype=torch.int32), floats(4, 2))
-    backend.mix(empty(4, 1024), routes, Experts(empty(8, 1024, 1024), empty(8, 1024, 512)), None)
+    limited = "quick_gelu", 7.0, empty(8, 1024), empty(8, 1024)
+    mixture = Experts(empty(8, 1024, 1024), empty(8, 1024, 512), *limited)
+    backend.mix(empty(4, 1024), routes, mixture, None)
     experts(backend, quantized("fp8", 8, 1024, 1024), [1000])
     for code, rows in (("nf4", 1), ("fp8", 64), ("int4", 128), ("int8", 2000)):
         backend.linear_quantized(empty(rows, 1024), quantized(code, 64, 1024), None, False)
@@ -172,6 +182,7 @@ def absent_card(capability):
 def compile_for(capability):
     backend = absent_card(capability)
     attention(backend, torch.bfloat16)
+    attention_options(backend)
     packed_attention(backend)
     gated_delta(backend)
     matmuls(backend)

@@ -1,5 +1,7 @@
 """Layouts of a step, made up for tests of the backends."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from vlm.backends.types import CONTINUES, NO_SLOT, PagedLayout, StateLayout
@@ -22,6 +24,13 @@ def paged_layout(decodes, prefills, pages, window=0, spans=(), page_size=16):
             ranges[(start <= tokens) & (tokens < end), 1] = end
         ranges = ranges.astype(np.int32)
     return PagedLayout(row_bounds, page_bounds, shuffled, lengths, len(decodes), ranges)
+
+
+def with_gaps(layout, prompts, window):
+    """Rows see their sequence's prompt, of these lengths, and the last `window` keys after it."""
+    starts = np.repeat(prompts, np.diff(layout.row_bounds))
+    ends = np.maximum(layout.ranges()[:, 1] - window, starts)
+    return replace(layout, gaps=np.stack([starts, ends], 1).astype(np.int32))
 
 
 def state_layout(runs, decodes=0):

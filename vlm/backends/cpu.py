@@ -111,7 +111,7 @@ class CpuBackend(Backend):
     def paged_attention(
         self, shape: AttentionShape, page_size: int, fixed: tuple[int, int] | None = None
     ) -> PagedAttention:
-        plain = shape.latent or self.cache_dtype != torch.float32
+        plain = shape.latent or shape.sinks or shape.cap or self.cache_dtype != torch.float32
         return (ReferencePaged if plain else _Paged)(shape, page_size, self.upload)
 
 
@@ -127,7 +127,7 @@ class _Paged(ReferencePaged):
             self._gathered = both, *halves
         return attend
 
-    def _attend(self, queries: Tensor, cache: Tensor) -> Tensor:
+    def _attend(self, queries: Tensor, cache: Tensor, sinks: Tensor | None = None) -> Tensor:
         if not self._gathered:
             return super()._attend(queries, cache)
         (both, keys, values), group, shape = self._gathered, self._groups[0], self._shape

@@ -13,7 +13,8 @@ FP8, FP8_MAX = torch.float8_e4m3fn, 448.0
 Result = TypeVar("Result")
 
 # (queries [rows, heads, head_dim], one layer's cache) -> [rows, heads, value_dim]
-AttendPaged = Callable[[Tensor, Tensor], Tensor]
+# Where the shape has sinks, the layer's own follow its cache, as float32 [heads].
+AttendPaged = Callable[..., Tensor]
 # (inputs, attends) -> outputs; see Backend.replayed
 RowPass = Callable[[Sequence[Tensor], Sequence[Callable[..., Tensor]]], Sequence[Tensor]]
 Bounds = tuple[float, float]  # the least and the most that a clamp lets through
@@ -46,6 +47,9 @@ class AttentionShape:
     scale: float
     latent: int = 0  # if not 0, a token's value is the first so many numbers of its key
     window: int = 0  # if not 0, layers slide over so many keys, and every layout has `key_ranges`
+    reply_window: int = 0  # if not 0, a row sees the prompt and only so many keys of the reply
+    sinks: bool = False  # each head has a logit that joins its softmax, and has no value
+    cap: float = 0.0  # if not 0, scaled scores become cap * tanh(score / cap)
 
     @property
     def value_dim(self) -> int:
@@ -67,6 +71,10 @@ class PagedLayout:
     sequence. Without a window, only steps that have prefills may have ranges. Latent
     attention is always causal.
 
+    A shape with a reply window may have `gaps` in place of ranges: a row does not see the keys
+    start <= j < end. A sequence's gaps share their start, their ends never decrease, and one that
+    is not empty lies before its row.
+
     Slots beyond a sequence's length may hold anything, even NaN, and never affect its result.
     """
 
@@ -76,6 +84,7 @@ class PagedLayout:
     lengths: np.ndarray  # [sequences]: tokens in the cache, this step's included
     decodes: int  # this many sequences come first, with one row each
     key_ranges: np.ndarray | None = None  # [rows, 2]: start and end
+    gaps: np.ndarray | None = None  # [rows, 2]: start and end
 
     def ranges(self) -> np.ndarray:
         """`key_ranges`, or without them the causal ones."""
@@ -266,6 +275,7 @@ class Routing:
     scale: float = 1.0
     groups: int = 1  # experts are in so many equal runs, and are chosen from the best few
     kept_groups: int = 1
+    cap: float = 0.0  # if not 0, logits first become cap * tanh(logit / cap)
 
 
 @dataclass(frozen=True)
@@ -275,6 +285,7 @@ class Router:
     routing: Routing
     weight: Tensor  # [experts, width]
     bias: Tensor | None  # float32 [experts]; it sways the choice, and not the shares
+    logit_bias: Tensor | None = None  # float32 [experts]; it is the layer's own, so it sways both
 
 
 @dataclass(frozen=True)
@@ -292,6 +303,9 @@ class Experts:
     gate_up: Matrix  # [experts, 2 * inner, width]
     down: Matrix  # [experts, width, inner]
     activation: str = "silu"  # of the gate
+    limit: float = 0.0  # if not 0: activation(min(gate, limit)) * (clamp(up, -limit, limit) + 1)
+    gate_up_bias: Tensor | None = None  # [experts, 2 * inner]
+    down_bias: Tensor | None = None  # [experts, width]
 
 
 class ExpertProduct(Protocol):

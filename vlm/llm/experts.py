@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from vlm.backends.reference.experts import choose
+from vlm.backends.reference.experts import choose, gated
 from vlm.backends.reference.quantized import dequantize, join, stack
 from vlm.backends.types import Experts, Matrix, Router, Routes, Routing, Rows
 from vlm.errors import LoadError
@@ -30,6 +30,7 @@ class ExpertsConfig:
     activation: str = "silu"
     router_name: str = "gate"
     names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")  # of one expert's matrices
+    router_bias: bool = False
 
     def __post_init__(self) -> None:
         chosen, groups, kept = self.routing.chosen, self.routing.groups, self.routing.kept_groups
@@ -45,6 +46,11 @@ class ExpertsConfig:
         """Load the mixture, from its layer's weights."""
         return Mixture(self, width, weights / "mlp")
 
+    def load_experts(self, weights: Weights, width: int) -> Experts:
+        """Load this rank's shard of the routed experts, from their own weights."""
+        experts = _load(weights, self.count, width, self.inner, self.names)
+        return replace(experts, activation=self.activation)
+
 
 class Mixture:
     """A router and its experts. Each rank has its shard of every expert's inner width."""
@@ -57,13 +63,14 @@ class Mixture:
         router = config.router_name
         if routing.sigmoid:  # in bfloat16 the biases would be coarser than the scores' differences
             bias = wide.take(f"{router}.e_score_correction_bias", config.count)
-        self.router = Router(routing, weights.take(f"{router}.weight", config.count, width), bias)
-        self.experts = _load(weights / "experts", config.count, width, config.inner, config.names)
+        weight = weights.take(f"{router}.weight", config.count, width)
+        logit_bias = wide.take(f"{router}.bias", config.count) if config.router_bias else None
+        self.router = Router(routing, weight, bias, logit_bias)
+        self.experts = config.load_experts(weights / "experts", width)
         if self._backend.fp8_weights:
             both, dtype = (self.experts.gate_up, self.experts.down), self._backend.dtype
             first, second = (self._backend.quantize(dequantize(x, dtype)) for x in both)
-            self.experts = Experts(first, second)
-        self.experts = replace(self.experts, activation=config.activation)
+            self.experts = replace(self.experts, gate_up=first, down=second)
         self._router_low = LowRank.load(wide / router, width, config.count)
         self._lows = _load_lows(weights / "experts", config.count, width, config.inner)
         self.shared, self._shared_gate = None, None
@@ -107,7 +114,7 @@ class Mixture:
             return self._backend.route(x, self.router)
         x, router, low = x.float(), self.router, self._router_low
         logits = low.add(F.linear(x, router.weight.float()), low.ranks(adapters, x))
-        return choose(logits, router.routing, router.bias)
+        return choose(logits, router)
 
     def _mix_adapted(self, x: Tensor, routes: Routes, adapters: Tensor) -> Tensor:
         """Each row is repeated for each of its experts, whose LoRA factors are further matmuls."""
@@ -116,12 +123,17 @@ class Mixture:
 
         def project(x: Tensor, which: int) -> Tensor:
             out = product(x, (experts.gate_up, experts.down)[which])
+            if (bias := (experts.gate_up_bias, experts.down_bias)[which]) is not None:
+                out += bias[routes.ids.flatten()]
             if low := self._lows[which]:
                 ranks = low.keep(product(x, low.down).view(rows, chosen, -1), adapters)
                 out += product(ranks.flatten(0, 1), low.up)
             return out
 
-        inner = self._backend.gate(project(x.repeat_interleave(chosen, 0), 0), experts.activation)
+        both = project(x.repeat_interleave(chosen, 0), 0)
+        inner = (
+            gated(both, experts) if experts.limit else self._backend.gate(both, experts.activation)
+        )
         made = project(inner, 1).view(rows, chosen, -1)
         return torch.bmm(routes.shares[:, None].to(x.dtype), made)[:, 0]
 

@@ -2,6 +2,7 @@
 
 from typing import Protocol
 
+import numpy as np
 from torch import Tensor
 
 from vlm.backends.types import AttendPaged, PagedLayout
@@ -13,12 +14,12 @@ class Kernel(Protocol):
     def plan(self, layout: PagedLayout) -> None:
         """Prepare for these sequences."""
 
-    def run(self, queries: Tensor, cache: Tensor, out: Tensor) -> None:
+    def run(self, queries: Tensor, cache: Tensor, out: Tensor, sinks: Tensor | None) -> None:
         """Attend as last planned, into `out`."""
 
 
 class SplitPaged:
-    """Paged attention. `causal`, if given, takes the prefills of steps without key ranges."""
+    """Paged attention. `causal`, if given, takes prefills without key ranges or gaps."""
 
     def __init__(self, decode: Kernel, prefill: Kernel, causal: Kernel | None = None) -> None:
         self._decode, self._ranged, self._causal = decode, prefill, causal or prefill
@@ -29,17 +30,21 @@ class SplitPaged:
         if self._decodes:
             self._decode.plan(_part(layout, 0, layout.decodes))
         if self._prefills:
-            self._prefill = self._causal if layout.key_ranges is None else self._ranged
-            self._prefill.plan(_part(layout, layout.decodes, len(layout.lengths)))
+            part = _part(layout, layout.decodes, len(layout.lengths))
+            plain = part.key_ranges is None and (part.gaps is None or not np.diff(part.gaps).any())
+            self._prefill = self._causal if plain else self._ranged
+            self._prefill.plan(part)
         return self._attend
 
-    def _attend(self, queries: Tensor, cache: Tensor, out: Tensor | None = None) -> Tensor:
+    def _attend(
+        self, queries: Tensor, cache: Tensor, sinks: Tensor | None = None, out: Tensor | None = None
+    ) -> Tensor:
         out, split = queries.new_empty(queries.shape) if out is None else out, self._decodes
         if split and self._prefills:
-            self._decode.run(queries[:split], cache, out[:split])
-            self._prefill.run(queries[split:], cache, out[split:])
+            self._decode.run(queries[:split], cache, out[:split], sinks)
+            self._prefill.run(queries[split:], cache, out[split:], sinks)
         else:
-            (self._decode if split else self._prefill).run(queries, cache, out)
+            (self._decode if split else self._prefill).run(queries, cache, out, sinks)
         return out
 
 
@@ -54,4 +59,5 @@ def _part(layout: PagedLayout, first: int, last: int) -> PagedLayout:
         layout.lengths[first:last],
         layout.decodes - first,
         None if layout.key_ranges is None else layout.key_ranges[rows[0] : rows[-1]],
+        None if layout.gaps is None else layout.gaps[rows[0] : rows[-1]],
     )

@@ -308,7 +308,8 @@ class CudaBackend(Backend):
         """Planning a batch is what makes it compile its kernels, the first time."""
         wanted = os.environ.get("VLM_ATTENTION") != "triton" and not self.lean
         # Models with larger heads have few full layers, which would not repay minutes of compiling.
-        known = (shape.head_dim, shape.latent) in ((128, 0), (576, 512)) and not shape.window
+        known = (shape.head_dim, shape.latent) in ((128, 0), (576, 512))
+        known &= not (shape.window or shape.sinks or shape.cap)
         known &= self.cache_dtype != FP8  # Triton's kernels read that
         if not (wanted and known and find_spec("flashinfer")):
             return False

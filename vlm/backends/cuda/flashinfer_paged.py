@@ -38,6 +38,6 @@ class FlashInferPaged:
         )
         self._planned.record()
 
-    def run(self, queries: Tensor, cache: Tensor, out: Tensor) -> None:
-        """Attend as last planned, into `out`."""
+    def run(self, queries: Tensor, cache: Tensor, out: Tensor, sinks: Tensor | None) -> None:
+        """Attend as last planned, into `out`. Shapes with sinks never come here."""
         self._wrapper.run(queries, cache.unbind(), out=out)

@@ -72,13 +72,16 @@ class ReferencePaged:
         starts, ends = ranges[:, :1, 0], ranges[:, -1:, 1]
         keys = starts + np.arange((ends - starts).max())
         visible = (ranges[..., :1] <= keys[:, None]) & (keys[:, None] < ranges[..., 1:])
+        if layout.gaps is not None:
+            gaps = layout.gaps[rows].reshape(ranges.shape)
+            visible &= (keys[:, None] < gaps[..., :1]) | (gaps[..., 1:] <= keys[:, None])
         mask = np.where(visible[:, None], np.float32(0), np.float32(-np.inf))
         # Short sequences are padded with their own last key, since no mask would hide a NaN.
         pages, offsets = np.divmod(np.minimum(keys, ends - 1), self._page_size)
         slots = layout.pages[layout.page_bounds[first:last, None] + pages] * self._page_size
         return _Group(rows, self._upload((slots + offsets).ravel()), self._upload(mask))
 
-    def _attend(self, queries: Tensor, cache: Tensor) -> Tensor:
+    def _attend(self, queries: Tensor, cache: Tensor, sinks: Tensor | None = None) -> Tensor:
         outputs = []
         for group in self._groups:
             sequences, _, each, tokens = group.mask.shape
@@ -88,10 +91,31 @@ class ReferencePaged:
             kv = [half.view(sequences, tokens, *cache.shape[3:]).transpose(1, 2) for half in kv]
             q, options = queries[group.rows], (kv[0], kv[-1], group.mask.to(queries.dtype))
             attend = partial(F.scaled_dot_product_attention, scale=self._shape.scale)
-            if each == 1:  # the heads of a group pass for its rows, and read their keys once
+            if self._shape.sinks or self._shape.cap:
+                out = self._spelled_out(q, kv[0], kv[-1], group.mask, sinks)
+            elif each == 1:  # the heads of a group pass for its rows, and read their keys once
                 out = attend(q.unflatten(1, (self._shape.kv_heads, -1)), *options).flatten(1, 2)
             else:
                 out = attend(q.transpose(0, 1)[None], *options, enable_gqa=True)[0].transpose(0, 1)
             outputs.append(out)
         attended = torch.cat(outputs) if outputs[1:] else outputs[0]
         return attended[..., : self._shape.latent] if self._shape.latent else attended
+
+    def _spelled_out(
+        self, q: Tensor, keys: Tensor, values: Tensor, mask: Tensor, sinks: Tensor | None
+    ) -> Tensor:
+        """Attention with what torch's own lacks. One KV head at a time bounds the scores' size."""
+        shape, outputs = self._shape, []
+        q = q.reshape(len(keys), -1, shape.kv_heads, shape.heads // shape.kv_heads, shape.head_dim)
+        for head in range(shape.kv_heads):
+            scores = torch.einsum("srgd,skd->sgrk", q[:, :, head].float(), keys[:, head].float())
+            scores *= shape.scale
+            if shape.cap:
+                scores = shape.cap * torch.tanh(scores / shape.cap)
+            scores += mask
+            total = scores.logsumexp(-1, keepdim=True)
+            if sinks is not None:
+                total = total.logaddexp(sinks.view(shape.kv_heads, -1, 1, 1)[head])
+            weights = scores.sub_(total).exp_().to(q.dtype)
+            outputs.append(torch.einsum("sgrk,skd->srgd", weights, values[:, head]))
+        return torch.cat(outputs, 2).flatten(0, 1)

@@ -298,7 +298,7 @@ class Backend:
 
     def route(self, x: Tensor, router: Router) -> Routes:
         """Choose each row's experts, and their shares."""
-        return choose(F.linear(x.float(), router.weight.float()), router.routing, router.bias)
+        return choose(F.linear(x.float(), router.weight.float()), router)
 
     def mix(
         self, x: Tensor, routes: Routes, experts: Experts, shared: Callable[[], Tensor] | None

@@ -6,11 +6,16 @@ from torch import Tensor
 
 from vlm.backends.reference.activations import ACTIVATIONS
 from vlm.backends.reference.quantized import dequantize
-from vlm.backends.types import Experts, Matrix, Routes, Routing
+from vlm.backends.types import Experts, Matrix, Router, Routes
 
 
-def choose(logits: Tensor, routing: Routing, bias: Tensor | None) -> Routes:
-    """`logits` is float32 [rows, experts]."""
+def choose(logits: Tensor, router: Router) -> Routes:
+    """`logits` is float32 [rows, experts]: the rows times the router's weight."""
+    routing, bias = router.routing, router.bias
+    if router.logit_bias is not None:
+        logits = logits + router.logit_bias
+    if routing.cap:
+        logits = routing.cap * torch.tanh(logits / routing.cap)
     scores = logits.sigmoid() if routing.sigmoid else logits.softmax(-1)
     merit = scores if bias is None else scores + bias
     if routing.groups > 1:
@@ -30,10 +35,18 @@ def mix(x: Tensor, routes: Routes, experts: Experts) -> Tensor:
     out = torch.zeros_like(x, dtype=torch.float32)
     for expert in routes.ids.unique().tolist():
         rows, ranks = torch.where(routes.ids == expert)
-        gate, up = _linear(x[rows], experts.gate_up[expert]).chunk(2, dim=-1)
-        made = _linear(ACTIVATIONS[experts.activation](gate) * up, experts.down[expert])
+        both = _linear(x[rows], experts.gate_up, expert, experts.gate_up_bias)
+        made = _linear(gated(both, experts), experts.down, expert, experts.down_bias)
         out.index_add_(0, rows, made * routes.shares[rows, ranks, None])
     return out.to(x.dtype)
+
+
+def gated(both: Tensor, experts: Experts) -> Tensor:
+    """Apply the experts' gate to rows that have a gate's values, and then an up projection's."""
+    gate, up = both.chunk(2, dim=-1)
+    if limit := experts.limit:
+        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit) + 1
+    return ACTIVATIONS[experts.activation](gate) * up
 
 
 def by_expert(ids: Tensor, x: Tensor, weights: Matrix) -> Tensor:
@@ -41,9 +54,10 @@ def by_expert(ids: Tensor, x: Tensor, weights: Matrix) -> Tensor:
     out = x.new_empty(len(x), weights.shape[1])
     for expert in ids.unique().tolist():
         own = ids.flatten() == expert
-        out[own] = _linear(x[own], weights[expert])
+        out[own] = _linear(x[own], weights, expert)
     return out
 
 
-def _linear(x: Tensor, weight: Matrix) -> Tensor:
-    return F.linear(x, dequantize(weight, x.dtype))
+def _linear(x: Tensor, weights: Matrix, expert: int, biases: Tensor | None = None) -> Tensor:
+    bias = None if biases is None else biases[expert]
+    return F.linear(x, dequantize(weights[expert], x.dtype), bias)

@@ -60,11 +60,15 @@ class Attention:
         self.out = out.for_decoding()
         self._norm = self._load_norm(weights, config.qk_norm) if config.qk_norm else None
         self._scales = self._load_scales(weights)
+        self._sinks: tuple[Tensor, ...] = ()
+        if whole.sinks:
+            sinks = weights.in_dtype(torch.float32).take("sinks", whole.heads)
+            self._sinks = (sinks[head_rows(ranks.rank * shape.heads, shape.heads, 1)].clone(),)
 
     def __call__(self, x: Rows, batch: ForwardBatch) -> Tensor:
         """Cache the rows' keys and values, then attend to all that each row may see."""
         queries, gate = self.store(x, batch)
-        attended = batch.kernels[self.group](queries, *batch.caches[self.cache_layer])
+        attended = batch.kernels[self.group](queries, *batch.caches[self.cache_layer], *self._sinks)
         if self._scales:
             attended *= self._scales[1]
         attended = attended.flatten(1)

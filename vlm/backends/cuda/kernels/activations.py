@@ -28,6 +28,20 @@ def activation(x: tl.tensor, NAME: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def gated(gate: tl.tensor, up: tl.tensor, NAME: tl.constexpr, LIMIT: tl.constexpr) -> tl.tensor:
+    """The gate of `Experts` with this activation and limit, on float32."""
+    if LIMIT > 0:
+        gate, up = tl.where(gate > LIMIT, LIMIT, gate), _within(up, -LIMIT, LIMIT) + 1
+    return activation(gate, NAME) * up
+
+
+@triton.jit
+def tanh(x: tl.tensor) -> tl.tensor:
+    """Good to about 1e-7 absolute, which suits soft caps. The card's own is good to 5e-4."""
+    return 2 * tl.sigmoid(2 * x) - 1
+
+
+@triton.jit
 def _activate(
     x: tl.tensor,
     factor: tl.tensor,

@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from vlm.backends.cuda.kernels import quantized_matvec
-from vlm.backends.cuda.kernels.activations import activation
+from vlm.backends.cuda.kernels.activations import gated
 from vlm.backends.cuda.kernels.card import Card
 from vlm.backends.cuda.kernels.overlap import overlaps, wait_for_inputs
 from vlm.backends.cuda.kernels.quantized import accumulate
@@ -65,6 +65,7 @@ def _product(
     weights: tl.tensor,
     scales: tl.tensor,
     zeros: tl.tensor,
+    bias: tl.tensor,
     out: tl.tensor,
     ids: tl.tensor,
     order: tl.tensor,
@@ -76,6 +77,7 @@ def _product(
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
     GATE: tl.constexpr,
+    LIMIT: tl.constexpr,
     PAIRS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -128,11 +130,13 @@ def _product(
             sums = tl.dot(a, tl.load(weights + at, inside[:, None], 0.0).to(a.dtype), sums)
         if scales is not None:
             sums *= tl.load(scales + expert * OUTPUTS + stored)[None, :]
+    if bias is not None:
+        sums += tl.load(bias + expert * OUTPUTS + stored).to(tl.float32)[None, :]
 
     width: tl.constexpr = OUTPUTS // 2 if GATE is not None else OUTPUTS
     if GATE is not None:
         gate, up = tl.split(tl.reshape(sums, (PAIRS, COLUMNS // 2, 2)))
-        sums = activation(gate, GATE) * up
+        sums = gated(gate, up, GATE, LIMIT)
         column = tile * (COLUMNS // 2) + tl.arange(0, COLUMNS // 2)
     out += pair.to(tl.int64)[:, None] * width + column[None, :]
     tl.store(out, sums, present[:, None] & (column < width)[None, :])
@@ -181,7 +185,14 @@ class Grouped:
         self._ids, self._order, self._counts = ids, order, counts
         self._tiling, self._blocks, self._card = tiling, blocks, card
 
-    def __call__(self, x: Tensor, weights: Matrix, gate: str | None = None) -> Tensor:
+    def __call__(
+        self,
+        x: Tensor,
+        weights: Matrix,
+        gate: str | None = None,
+        bias: Tensor | None = None,
+        limit: float = 0.0,
+    ) -> Tensor:
         """Return a row for each pair. `x` has one for each pair, or for each of the step's rows."""
         (rows, chosen), (count, outputs, inputs) = self._ids.shape, weights.shape
         scales = zeros = packing = None
@@ -190,15 +201,16 @@ class Grouped:
                 orders = weights.order[self._ids].view(len(x), -1, inputs)
                 x = x[:, None].take_along_dim(orders, 2).view(-1, inputs)
             if self._order is None:
-                return quantized_matvec.matvec(x, weights, None, gate, self._card, self._ids)
+                return quantized_matvec.matvec(x, weights, bias, gate, self._card, self._ids, limit)
             scales, zeros, packing = weights.scales, weights.zeros, packing_of(weights, x.dtype)
             weights = weights.words
         elif isinstance(weights, Scaled):
             scales, weights = weights.scales, weights.values
         out, tiling = x.new_empty(rows * chosen, outputs // 2 if gate else outputs), self._tiling
         _product[(self._blocks * -(-outputs // tiling.columns),)](
-            *(x.contiguous(), weights, scales, zeros, out, self._ids, self._order, self._counts),
-            *(rows, count, 1 << (count - 1).bit_length(), chosen, outputs, inputs, gate),
+            *(x.contiguous(), weights, scales, zeros, bias, out),
+            *(self._ids, self._order, self._counts, rows, count),
+            *(1 << (count - 1).bit_length(), chosen, outputs, inputs, gate, limit),
             *(tiling.pairs, tiling.columns, tiling.depth, len(out) // len(x), packing),
             num_warps=tiling.warps,
             num_stages=tiling.stages,
@@ -213,7 +225,8 @@ def mix(
     """Return the weighted sum of each row's experts, plus what `shared` returns."""
     (rows, chosen), width = routes.ids.shape, experts.down.shape[1]
     product = Grouped(routes.ids, experts, card)
-    made = product(product(x, experts.gate_up, experts.activation), experts.down)
+    inner = product(x, experts.gate_up, experts.activation, experts.gate_up_bias, experts.limit)
+    made = product(inner, experts.down, None, experts.down_bias)
     out, extra = x.new_empty(rows, width), shared() if shared else None
     _combine[(rows, -(-width // 1024))](
         made, routes.shares, extra, out, chosen, width, 1024, launch_pdl=overlaps()

@@ -1,7 +1,8 @@
 """Attention over the paged KV cache, where each row sees one range of its sequence's keys.
 
 Causal attention, sliding windows and two-way spans differ only in those ranges, so they share one
-compiled kernel. It needs no compiler beyond Triton's own.
+compiled kernel. It needs no compiler beyond Triton's own. Sinks, a soft cap and gaps in the ranges
+are compiled in only for the shapes that have them.
 """
 
 from collections.abc import Callable
@@ -13,6 +14,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from vlm.backends.cuda.kernels.activations import tanh
 from vlm.backends.cuda.kernels.card import Card
 from vlm.backends.cuda.kernels.launch import Launch
 from vlm.backends.cuda.kernels.overlap import overlaps, wait_for_inputs
@@ -50,7 +52,8 @@ DECODE_TILINGS = {
 }
 WAVES = 4  # decode programs for each of the card's cores; half as many with larger heads
 _LEAST_SPLIT = 256  # a prefill's keys are not split more finely than this
-_FIELDS = tl.constexpr(8)  # of a block in the table
+_FIELDS = tl.constexpr(10)  # of a block in the table
+_LOG2_E = tl.constexpr(LOG2_E)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -58,6 +61,7 @@ def _attend(
     queries: tl.tensor,
     keys: tl.tensor,
     out: tl.tensor,
+    sinks: tl.tensor,
     parts: tl.tensor,
     logsums: tl.tensor,
     table: tl.tensor,
@@ -74,11 +78,18 @@ def _attend(
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
     VALUES: tl.constexpr,
+    SINKS: tl.constexpr,
+    CAP: tl.constexpr,
+    GAPS: tl.constexpr,
 ) -> None:
     """One block of a sequence's (token, head of the GQA group) pairs, against one KV head.
 
     `table` has `count` blocks, then each prefill row's key range, then the pages. If the grid has
     a second axis, the keys are split along it, and the results go to `parts` and `logsums`.
+
+    With GAPS, a row's entry has the end of its gap where the range's start would be. A block counts
+    its keys as if those that none of its rows sees were cut out. With a CAP, a score becomes
+    tanh(CAP * score) before it is scaled.
     """
     wait_for_inputs()
     values = keys + to_values
@@ -108,6 +119,12 @@ def _attend(
     # The peak starts finite because a row may see no key of a block, or of a whole split.
     peak, total = tl.full((ROWS,), -1e30, tl.float32), tl.zeros((ROWS,), tl.float32)
     mixed = tl.zeros((ROWS, VALUES), tl.float32)
+    if SINKS:  # the first split starts as if it had seen one key, whose value is zero
+        counted = (token < tokens) & (tl.program_id(1) == 0)
+        peak = tl.where(counted, tl.load(sinks + head) * _LOG2_E, peak)
+        total = counted.to(tl.float32)
+    if GAPS:
+        gap_start, skipped = tl.load(block + 8), tl.load(block + 9)
     for masked in tl.static_range(1 if DECODE else 0, 2):
         if masked and not DECODE:
             ranges = table + _FIELDS * count + 2 * (first_row + tl.minimum(token, tokens - 1))
@@ -119,11 +136,19 @@ def _attend(
             if masked and not DECODE:  # one loop takes the keys on both sides of the plain ones
                 index += tl.where(at < plain_start, 0, plain)
             held = tl.minimum(index, end - 1) if masked else index
+            if GAPS:
+                held += tl.where(held < gap_start, 0, skipped)
             slot = tl.load(pages + held // PAGE).to(tl.int64) * PAGE + held % PAGE
             offsets = (slot[:, None] * KV_HEADS + kv_head) * DIM
             scores = tl.dot(q, tl.load(keys + offsets + column, column < DIM, 0.0).to(q.dtype).T)
+            if CAP > 0:
+                scores = tanh(CAP * scores)
             if DECODE:
                 scores = tl.where(index[None, :] < end, scores, -float("inf"))
+            elif masked and GAPS:
+                key = (index + tl.where(index < gap_start, 0, skipped))[None, :]
+                visible = ((key < gap_start) | (row_start <= key)) & (key < row_end)
+                scores = tl.where(visible, scores, -float("inf"))
             elif masked:
                 visible = (row_start <= index[None, :]) & (index[None, :] < row_end)
                 scores = tl.where(visible, scores, -float("inf"))
@@ -157,7 +182,7 @@ class TritonPaged:
         self._block_dim = 1 << (shape.head_dim - 1).bit_length()
         size = _FIELDS.value * -(-self._group // 16) * fixed[0] + fixed[1] if fixed else 1
         self._table = upload(np.zeros(size, np.int32)).clone()
-        self._unsplit = (self._table.new_empty(1, dtype=torch.float32),) * 2  # never written
+        self._unsplit = (self._table.new_empty(1, dtype=torch.float32),) * 2  # never used
 
     def plan(self, layout: PagedLayout) -> None:
         """Uploads the table of blocks. With fixed buffers, the grid depends only on the rows."""
@@ -166,8 +191,10 @@ class TritonPaged:
         tiling = tilings[0 if self._card.takes_large_tiles else 1]
         self._tiling = tiling._replace(values=min(tiling.values, self._block_dim))
         ranges = layout.ranges()
-        row_ranges = ranges[:0] if self._decode else ranges  # a decode's block has its range
         blocks = self._blocks(layout, ranges)
+        row_ranges = ranges[:0] if self._decode else ranges  # a decode's block has its range
+        if layout.gaps is not None and not self._decode:
+            row_ranges = np.stack([layout.gaps[:, 1], ranges[:, 1]], 1)
         blocks[:, 2] += blocks.size + row_ranges.size
         table = np.concatenate([blocks.ravel(), row_ranges.ravel(), layout.pages], dtype=np.int32)
         if self._fixed:
@@ -194,20 +221,27 @@ class TritonPaged:
         # Reversed, so that the blocks with the most keys start first.
         owners, pairs = (x[::-1] for x in row_blocks(tokens * self._group, size))
         rows, tokens = layout.row_bounds[owners], tokens[owners]
-        first = ranges[rows + pairs // self._group]
-        last = ranges[rows + np.minimum((pairs + size - 1) // self._group, tokens - 1)]
+        top = rows + pairs // self._group
+        bottom = rows + np.minimum((pairs + size - 1) // self._group, tokens - 1)
+        first, last = ranges[top], ranges[bottom]
+        gap_start = skipped = np.zeros_like(rows)
+        if (gaps := layout.gaps) is not None:
+            gap_start, skipped = gaps[top, 0], gaps[top, 1] - gaps[top, 0]
+            last[:, 1] -= skipped
+            before_gap = np.minimum(first[:, 1], gap_start)
+            first[:, 1] = np.where(gaps[bottom, 1] > gap_start, before_gap, first[:, 1])
         seen_by_any, seen_by_all = (first[:, 0], last[:, 1]), (last[:, 0], first[:, 1])
-        pages = layout.page_bounds[owners]
-        return np.array([rows, tokens, pages, pairs, *seen_by_any, *seen_by_all]).T
+        place = rows, tokens, layout.page_bounds[owners], pairs
+        return np.array([*place, *seen_by_any, *seen_by_all, gap_start, skipped]).T
 
-    def run(self, queries: Tensor, cache: Tensor, out: Tensor) -> None:
+    def run(self, queries: Tensor, cache: Tensor, out: Tensor, sinks: Tensor | None) -> None:
         """Attends as last planned, into `out`."""
         strides = queries.stride(0), cache.stride(0)
         if strides not in self._launches:
             self._launches[strides] = self._prepare(out, strides)
         # Each layer of a graph takes its own buffers, from the graph's memory.
         attend, merge = self._launches.pop(strides) if self._fixed else self._launches[strides]
-        attend(queries, cache, out)
+        attend(queries, cache, out, self._unsplit[0] if sinks is None else sinks)
         if merge:
             merge(out)
 
@@ -216,9 +250,10 @@ class TritonPaged:
         parts, logsums = split_buffers(out, splits) if splits > 1 else self._unsplit
         attend = Launch(
             *(_attend, (self._programs, splits), parts, logsums, self._table, self._count),
-            *(*strides, shape.scale * LOG2_E, shape.kv_heads, self._group),
+            *(*strides, (shape.cap or shape.scale) * LOG2_E, shape.kv_heads, self._group),
             *(shape.head_dim, self._block_dim, self._page_size, self._decode),
             *(tiling.rows, tiling.keys, tiling.values),
+            *(shape.sinks, shape.cap and shape.scale / shape.cap, shape.reply_window > 0),
             num_warps=tiling.warps,
             num_stages=tiling.stages,
             launch_pdl=overlaps(),

@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from vlm.backends.cuda.kernels import ptx
-from vlm.backends.cuda.kernels.activations import activation
+from vlm.backends.cuda.kernels.activations import gated
 from vlm.backends.cuda.kernels.card import Card
 from vlm.backends.cuda.kernels.overlap import overlaps, wait_for_inputs
 from vlm.backends.cuda.kernels.unpack import decode, load_group, packing_of
@@ -113,6 +113,7 @@ def _matvec(
     tokens: int,
     PACKING: tl.constexpr,
     GATE: tl.constexpr,
+    LIMIT: tl.constexpr,
     SHARING: tl.constexpr,
     TILES: tl.constexpr,
     BLOCKS: tl.constexpr,
@@ -130,6 +131,8 @@ def _matvec(
         scales += expert * (outputs * PACKING.groups)
         if zeros is not None:
             zeros += expert * (outputs * PACKING.groups)
+        if bias is not None:
+            bias += expert * outputs
     thread = tl.arange(0, 32 * WARPS)
     line, piece = thread % 32 // 4, thread // 32 * 4 + thread % 4
     rows, inputs, sums, nothing = (), (), (), tl.zeros(thread.shape, tl.float32)
@@ -171,7 +174,7 @@ def _matvec(
             width, column = outputs, 16 * tile + 8 * half + row
         else:
             gate, up = tl.split(total)
-            total = (activation(gate, GATE) * up)[:, :, None]
+            total = gated(gate, up, GATE, LIMIT)[:, :, None]
             width, column = outputs // 2, 8 * tile + row
         tl.store(out + token * width + column, total, (token < tokens) & (column < width))
 
@@ -194,6 +197,7 @@ def matvec(
     gate: str | None,
     card: Card,
     experts: Tensor | None = None,
+    limit: float = 0.0,
 ) -> Tensor:
     """Multiply rows whose columns are in the weight's order. `experts` has one for each result."""
     outputs, inputs = weight.shape[-2:]
@@ -208,7 +212,7 @@ def matvec(
     blocks = -(-tokens // (8 * tiling.blocks)) if experts is None else tokens
     _matvec[(-(-outputs // (16 * tiling.tiles)), blocks)](
         *(x.contiguous(), weight.words, weight.scales, weight.zeros, bias, out, experts, tokens),
-        *(packing_of(weight, x.dtype), gate, tokens // len(x), *tiling),
+        *(packing_of(weight, x.dtype), gate, limit, tokens // len(x), *tiling),
         num_warps=tiling.warps,
         launch_pdl=overlaps(),
     )

@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from vlm.backends.cuda.kernels.activations import tanh
 from vlm.backends.cuda.kernels.matvec import matvec
 from vlm.backends.cuda.kernels.overlap import overlaps, wait_for_inputs
 from vlm.backends.types import Router, Routes
@@ -42,10 +43,12 @@ def _first_best(merit: tl.tensor, index: tl.tensor) -> tl.tensor:
 @triton.jit
 def _choose(
     logits: tl.tensor,
+    logit_bias: tl.tensor,
     bias: tl.tensor,
     ids: tl.tensor,
     shares: tl.tensor,
     scale: float,
+    CAP: tl.constexpr,
     GROUPS: tl.constexpr,
     SIZE: tl.constexpr,
     KEPT: tl.constexpr,
@@ -62,6 +65,10 @@ def _choose(
     group, member = tl.arange(0, BLOCK_GROUPS), tl.arange(0, BLOCK_SIZE)[None, :]
     expert, real = group[:, None] * SIZE + member, (group[:, None] < GROUPS) & (member < SIZE)
     scores = tl.load(logits + row * GROUPS * SIZE + expert, real, never)
+    if logit_bias is not None:
+        scores += tl.load(logit_bias + expert, real, 0.0)
+    if CAP > 0:
+        scores = tl.where(real, CAP * tanh(scores / CAP), never)
     if SIGMOID:
         scores = tl.sigmoid(scores)
     else:
@@ -113,7 +120,7 @@ def route(x: Tensor, router: Router) -> Routes:
     shares = logits.new_empty(rows, routing.chosen)
     groups, size = routing.groups, count // routing.groups
     _choose[(rows,)](
-        *(logits, router.bias, ids, shares, float(routing.scale)),
+        *(logits, router.logit_bias, router.bias, ids, shares, float(routing.scale), routing.cap),
         *(groups, size, routing.kept_groups, routing.chosen, routing.sigmoid, routing.normalize),
         *map(triton.next_power_of_2, (groups, size, routing.chosen)),
         num_warps=1,

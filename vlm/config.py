@@ -47,6 +47,7 @@ class EngineOptions(TypedDict, total=False):
     overrides: Overrides | None
     request_defaults: dict[str, Any] | None  # media options and chat_template_kwargs
     no_prefix_cache: bool
+    jpeg_decoder: Literal["auto", "cpu"]
     transcriber: str | None
     max_image_pixels: Annotated[int, Meta(ge=1, le=2**31 - 1)] | None
     max_download_size: str | int | None
@@ -103,6 +104,7 @@ class EngineConfig(Struct, frozen=True):
     overrides: dict[str, Any] = {}  # the Overrides, and the text of any "chat_template"
     request_defaults: dict[str, Any] = {}
     no_prefix_cache: bool = False
+    jpeg_decoder: Literal["auto", "cpu"] = "auto"
     transcriber: str = "openai/whisper-base"
     media_limits: dict[str, Any] = {}
     tuning: Tuning = Tuning()

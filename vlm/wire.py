@@ -66,6 +66,7 @@ class Ready(Struct, tag=True):
     max_slice_tokens: int  # of one picture, tile or frame group
     vocab_size: int
     generates: bool = True  # false without an LM head, as in an embedding model
+    decodes_photos: bool = False  # whether it answers a Photo
 
 
 class Failed(Struct, tag=True):
@@ -89,6 +90,23 @@ class Abort(Struct, tag=True):
     """Ends a request, which may have finished already."""
 
     id: int
+
+
+class Photo(Struct, tag=True):
+    """A JPEG file to decode on the device. Answered with Pixels."""
+
+    id: int
+    file: np.ndarray
+    orientation: int  # EXIF's, which the file no longer has
+    scale: int  # each side is first divided by this, by averaging
+    size: tuple[int, int]  # the width and height that it is then resized to, bicubically
+
+
+class Pixels(Struct, tag=True):
+    """A decoded Photo: uint8 [height, width, 3], or None if it failed or may be damaged."""
+
+    id: int
+    pixels: np.ndarray | None
 
 
 class Step(Struct, tag=True):
@@ -128,8 +146,8 @@ class Heard(Struct, tag=True):
     language: str
 
 
-ToWorker = Open | Load | Submit | Abort | Step
-ToFront = Device | Ready | Failed | Stepped
+ToWorker = Open | Load | Submit | Abort | Photo | Step
+ToFront = Device | Ready | Failed | Stepped | Pixels
 
 Incoming = TypeVar("Incoming")
 _LENGTH = struct.Struct("<I")

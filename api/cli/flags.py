@@ -44,6 +44,7 @@ def add_engine_flags(parser: ArgumentParser, several_names: bool = False) -> Non
     add("--max-model-len", type=token_count, metavar="TOKENS", help="the context: prompt and reply")
     add("--max-running", type=int, metavar="N", help="requests at once (GPU: up to 256; CPU: 16)")
     add("--max-memory", metavar="SIZE", help="the most device memory to use, as 24GB or 90%%")
+    add("--jpeg-decoder", choices=["auto", "cpu"], help="auto uses a GPU's own for large photos")
     add("--random-weights", action="store_true", help="download no weights; for timing")
     add("--tensor-parallel", type=int, metavar="N", help="split the model over so many GPUs")
     add(

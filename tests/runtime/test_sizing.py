@@ -69,7 +69,7 @@ def test_the_parts_fit_together_and_a_picture_fits_the_context(card):
         + sizes.slice_tokens * needs.encoder_work
     )
     room = room_on_card(int(card * GIB), None).size - weights
-    assert room - 2 * GIB < taken < room
+    assert room - (2.7 if sizes.photos else 2) * GIB < taken < room
     assert sizes.slice_tokens < sizes.max_model_len + budgets.page_size
 
 

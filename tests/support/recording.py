@@ -20,7 +20,7 @@ from vlm.backends.cuda.kernels.card import Card
 class Graph(TorchDispatchMode):
     recording = None
 
-    def capture_begin(self, pool):
+    def capture_begin(self, pool, mode=None):
         Graph.recording, self.steps = self.__enter__(), []
 
     def capture_end(self):

@@ -337,6 +337,7 @@ class Engine:
             config.transcriber,
             names,
             self._defaults.pixel_bounds,
+            link.photos.decode if limits.decodes_photos else None,
         )
         loaded = Loaded(config, tokenizer, intake, link, self.stats)
         if device.is_gpu:

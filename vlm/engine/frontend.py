@@ -9,6 +9,7 @@ from vlm.engine.request.sampling import SamplingDefaults
 from vlm.engine.request.transcriber import Transcriber
 from vlm.errors import LoadError
 from vlm.models.registry import family_of
+from vlm.processors.media.pictures import GpuDecoder
 from vlm.processors.media.policy import MediaPolicy
 from vlm.processors.options import MediaOptions
 from vlm.processors.prompt.template import Template
@@ -38,6 +39,7 @@ class Frontend:
         transcriber: str = "none",
         models: tuple[str, ...] = ("base",),
         pixel_bounds: MediaOptions | None = None,
+        gpu_decoder: GpuDecoder | None = None,
     ) -> Intake:
         """Builds the steps from a request to a job, once the worker's `limits` are known."""
         generation = self.checkpoint.generation_config
@@ -51,6 +53,7 @@ class Frontend:
             Transcriber(transcriber),
             lambda text: len(self.tokenizer.encode(text)),
             pixel_bounds or {},
+            gpu_decoder,
         )
         template, processor = self.template, self.processor
         raw = RawPrompts(self.checkpoint, self.tokenizer, template, processor.placeholders.values())

@@ -1,6 +1,7 @@
 """What each family's processor provides: how its model takes a piece of media."""
 
 import hashlib
+import math
 import sys
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -24,6 +25,9 @@ _DEVICE_SHRINK = 16
 # than wanted. The result is then within a level of the full decode's, on average.
 _LARGE_JPEG = 8_000_000
 _MARGIN = 1.5
+# The pixels of a JPEG that a GPU is asked to decode; then the most once its sides are divided, and
+# once it is resized. They bound the GPU's memory, and the bytes that come back.
+_GPU_JPEG, _GPU_REDUCED, _GPU_RESULT = range(4_000_000, 26_000_000), 13_000_000, 4_200_000
 _BICUBIC = Image.Resampling.BICUBIC
 
 
@@ -106,6 +110,8 @@ def digest_of(content: bytes, *choices: object) -> bytes:
 
 def still_frames(picture: Picture, size: tuple[int, int]) -> np.ndarray:
     """One frame, for a tower to resize to `size` bicubically."""
+    if (small := _from_gpu(picture, size)) is not None:
+        return small[None]
     scale = _jpeg_scale(picture.size, size) if picture.jpeg else 1
     width, height = picture.size[0] // scale, picture.size[1] // scale
     if width * height > LARGE or max(width / size[0], height / size[1]) > _DEVICE_SHRINK:
@@ -119,9 +125,26 @@ def decoded_for(picture: Picture, size: Size) -> Image.Image:
     """Decode a picture that the host will resize to `size`. A large one may come out smaller."""
     (width, height), scale = picture.size, _jpeg_scale(picture.size, size) if picture.jpeg else 1
     excess = min(width / size[0], height / size[1]) / _MARGIN
+    between = max(1, round(width / excess)), max(1, round(height / excess))
+    if (small := _from_gpu(picture, between)) is not None:
+        return Image.fromarray(small)
     if width * height > LARGE * scale**2 and excess > 1:
-        return picture.resized((round(width / excess), round(height / excess)), _BICUBIC)
+        return picture.resized(between, _BICUBIC)
     return Image.fromarray(picture.jpeg(scale)) if picture.jpeg else picture.decode()
+
+
+def _from_gpu(picture: Picture, size: Size) -> np.ndarray | None:
+    """A photograph, decoded and resized by the GPU.
+
+    Its decoder interpolates colour unlike libjpeg, so it gets only those that shrink enough to
+    hide that.
+    """
+    full, scale = math.prod(picture.size), _jpeg_scale(picture.size, size)
+    fits = full in _GPU_JPEG and full <= _GPU_REDUCED * scale**2
+    shrinks = math.prod(size) <= min(_GPU_RESULT, full / _MARGIN**2)
+    if picture.on_gpu and picture.gpu_decoder and fits and shrinks:
+        return picture.on_gpu(picture.gpu_decoder, scale, size)
+    return None
 
 
 def _jpeg_scale(full: Size, wanted: Size) -> int:

@@ -10,14 +10,16 @@ from threading import Thread
 from typing import Any
 
 from vlm import logs
-from vlm.wire import Channel, ToWorker
+from vlm.wire import Channel, Photo, ToWorker
 
 
-def listen(channel: Channel[ToWorker], inbox: SimpleQueue[Any]) -> None:
+def listen(channel: Channel[ToWorker], inbox: SimpleQueue[Any], photos: SimpleQueue[Any]) -> None:
     """Ends the process the moment that the front is gone, whatever it is doing."""
     try:
         while True:
-            inbox.put(channel.receive())
+            message = channel.receive()
+            (photos if isinstance(message, Photo) else inbox).put(message)
+            del message  # or its pixels would stay until the next one comes
     except EOFError:
         os._exit(0)
     except BaseException:
@@ -35,13 +37,13 @@ def main() -> None:
     leave_stopping_to_the_front()
     logs.configure(int(sys.argv[2]))
     channel: Channel[ToWorker] = Channel(socket.socket(fileno=int(sys.argv[1])), ToWorker)
-    inbox: SimpleQueue[Any] = SimpleQueue()
-    Thread(target=listen, args=(channel, inbox), daemon=True).start()
+    inbox, photos = SimpleQueue[Any](), SimpleQueue[Photo]()
+    Thread(target=listen, args=(channel, inbox, photos), daemon=True).start()
 
     from vlm.runtime.worker import run  # torch takes seconds to import, so listen first
 
     try:
-        run(channel, inbox)
+        run(channel, inbox, photos)
     except ConnectionError:
         os._exit(0)
 

@@ -37,6 +37,7 @@ _CPU_POOL = 1 << 30  # bytes, unless --max-model-len needs more
 _CPU_TOWER = 128  # tokens: a larger batch only falls out of the processor's caches
 _BASE_SPACE = 300 << 20  # bytes: cuBLAS, decode graphs, and the allocator's gaps between weights
 _SPEED_SPACE = 600 << 20  # bytes: FlashInfer's workspace, and the graphs of prefill and the encoder
+_PHOTO_SPACE = 640 << 20  # bytes: two JPEG decoders, each with its largest photograph
 _DRAFT_ROWS = {True: 64, False: 16}  # on a GPU or not: up to so many cost little more than one
 _SAMPLER_BYTES = 16  # for each slot and word: logits, their float32 copies, and penalty counts
 _SORT_BYTES = 32 * 48  # for each word: top-p sorts 32 rows at a time
@@ -81,6 +82,7 @@ class Sizes:
     tower_tokens: int  # how many it is given at once, where slices are smaller
     decode_rows: int  # the most in one step, drafts included
     lean: bool  # memory is too short for FlashInfer's workspace and for graphs beyond decode's
+    photos: bool = False  # there is room to decode photographs on the device
 
 
 def plan_sizes(needs: Needs, room: Room, config: EngineConfig) -> Sizes:
@@ -149,6 +151,9 @@ def plan_sizes(needs: Needs, room: Room, config: EngineConfig) -> Sizes:
     good = max(asked or 0, _GOOD_CONTEXT)
     lean = gpu and spare(slice_tokens, good) < _SPEED_SPACE
     kernels = _SPEED_SPACE if gpu and not lean else 0
+    photos = gpu and config.jpeg_decoder == "auto" and needs.features > 0
+    photos = photos and spare(slice_tokens, good) > kernels + 4 * _PHOTO_SPACE
+    kernels += _PHOTO_SPACE * photos
     if (extra := spare(slice_tokens, good) - kernels) > 0:
         largest = min(_LARGEST_SLICE, wanted)
         slice_tokens = _most(largest, lambda n: spare(n, good) >= kernels + extra // 2)
@@ -200,7 +205,7 @@ def plan_sizes(needs: Needs, room: Room, config: EngineConfig) -> Sizes:
     slice_tokens = min(slice_tokens, budgets.feature_tokens)
     tower_tokens = slice_tokens if gpu else min(slice_tokens, _CPU_TOWER)
     rows = max(running, speculation.rows if speculation else 0)
-    return Sizes(budgets, min(wanted, pool), slice_tokens, tower_tokens, rows, lean)
+    return Sizes(budgets, min(wanted, pool), slice_tokens, tower_tokens, rows, lean, photos)
 
 
 def describe_groups(budgets: Budgets) -> list[str]:

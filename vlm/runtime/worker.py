@@ -5,6 +5,7 @@ import logging
 import time
 from functools import partial
 from pathlib import Path
+from queue import SimpleQueue
 from typing import NoReturn
 
 import torch
@@ -22,23 +23,27 @@ from vlm.models.model import Model
 from vlm.runtime.arrivals import Arrivals, Inbox
 from vlm.runtime.features import EncoderFailed
 from vlm.runtime.loop import Loop
+from vlm.runtime.photos import serve_photos
 from vlm.runtime.profiling import listen_for_profile_requests
 from vlm.runtime.ranks import Followers, what_failed
 from vlm.runtime.runner import Runner
 from vlm.runtime.sizing import Sizes, choose_sizes, describe_groups, room_after, room_on
 from vlm.scheduler.scheduler import Scheduler
-from vlm.wire import Channel, Device, Failed, Load, Open, Ready, Step, ToWorker
+from vlm.wire import Channel, Device, Failed, Load, Open, Photo, Ready, Step, ToWorker
 
 log = logging.getLogger("vlm")
 
 
 @torch.inference_mode()
-def run(channel: Channel[ToWorker], inbox: Inbox) -> None:
+def run(channel: Channel[ToWorker], inbox: Inbox, photos: SimpleQueue[Photo]) -> None:
     """Be a worker until the process ends."""
     opening = inbox.get()
     assert isinstance(opening, Open)
     try:
-        (_follow if opening.rank else _lead)(opening, channel, inbox)
+        if opening.rank:
+            _follow(opening, channel, inbox)
+        else:
+            _lead(opening, channel, inbox, photos)
     except LoadError as error:
         channel.send(Failed(str(error)))
     except torch.OutOfMemoryError:
@@ -94,7 +99,9 @@ def describe(backend: Backend, config: EngineConfig, model: Model, sizes: Sizes)
     return Ready(summary, length, *limits, model.decoder.generates)
 
 
-def _lead(opening: Open, channel: Channel[ToWorker], inbox: Inbox) -> NoReturn:
+def _lead(
+    opening: Open, channel: Channel[ToWorker], inbox: Inbox, photos: SimpleQueue[Photo]
+) -> NoReturn:
     config, group = opening.config, Group(0, opening.config.tensor_parallel)
     device = open_device(config.device, group)
     followers = Followers(opening, channel.send) if group.size > 1 else None
@@ -110,7 +117,8 @@ def _lead(opening: Open, channel: Channel[ToWorker], inbox: Inbox) -> NoReturn:
     backend, model = load_model(device, config, load, group)
     sizes = choose_sizes(backend, config, model)
     runner = Runner(backend, model, sizes)
-    channel.send(describe(backend, config, model, sizes))
+    decodes = sizes.photos and serve_photos(backend, photos, channel.send)
+    channel.send(replace(describe(backend, config, model, sizes), decodes_photos=decodes))
     scheduler, vocab_size = Scheduler(sizes.budgets), model.decoder.config.vocab_size
     checkpoint = Checkpoint(Path(load.folder), config.overrides)
     arrivals = Arrivals(scheduler, checkpoint, vocab_size, inbox, channel.send)

@@ -18,6 +18,8 @@ from vlm.backends.types import RowPass
 
 Attend = Callable[..., Tensor]
 
+_OTHER_THREADS_GO_ON = "thread_local"  # or a photo that is being decoded would break a capture
+
 
 @dataclass(frozen=True)
 class _Pause:
@@ -99,12 +101,12 @@ class Replayed:
             recording.last.capture_end()
             recording.pauses.append(_Pause(recording.last, attend, _unowned(x), constants))
             recording.last = torch.cuda.CUDAGraph()
-            recording.last.capture_begin(self._pool)
+            recording.last.capture_begin(self._pool, _OTHER_THREADS_GO_ON)
             return attended(attend)
 
         # A run outside the capture compiles whatever this size needs.
         self._body(inputs, [partial(attended, i) for i in range(attends)])
-        recording.last.capture_begin(self._pool)
+        recording.last.capture_begin(self._pool, _OTHER_THREADS_GO_ON)
         try:
             outputs = self._body(inputs, [partial(pause, i) for i in range(attends)])
         finally:

@@ -22,7 +22,7 @@ from vlm.inputs import MediaItem, SeenMedia
 from vlm.processors import pruning
 from vlm.processors.base import LazyItem, Processor, View
 from vlm.processors.media.blob import Blob
-from vlm.processors.media.pictures import Picture
+from vlm.processors.media.pictures import GpuDecoder, Picture
 from vlm.processors.media.policy import MediaPolicy
 from vlm.processors.media.sharing import Memory
 from vlm.processors.media.sound import Sound, open_sound
@@ -77,7 +77,9 @@ class MediaOpener:
         transcriber: Transcriber,
         count_tokens: Callable[[str], int],
         pixel_bounds: MediaOptions,
+        gpu_decoder: GpuDecoder | None = None,
     ) -> None:
+        self._gpu_decoder = gpu_decoder
         self._processor, self._policy, self._limits = processor, policy, limits
         self.transcriber, self._count_tokens = transcriber, count_tokens
         self._auto_is_low = processor.tiles and not (gpu or pixel_bounds)
@@ -207,7 +209,8 @@ class MediaOpener:
 
     def _measure(self, opened: Opened, tally: _Tally) -> Found:
         if opened.pictures:
-            opened = replace(opened, options=self._with_detail(opened.options))
+            pictures = [replace(each, gpu_decoder=self._gpu_decoder) for each in opened.pictures]
+            opened = replace(opened, options=self._with_detail(opened.options), pictures=pictures)
         smallest = []
         for picture in opened.pictures:
             smallest.append(view := self.budget.smallest(picture, opened.options))

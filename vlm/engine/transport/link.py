@@ -12,10 +12,22 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from vlm.engine.transport.pacer import Pacer
+from vlm.engine.transport.photos import Photos
 from vlm.errors import EngineError, LoadError
 from vlm.inputs import Request
 from vlm.step import Gauges, Progress
-from vlm.wire import Abort, Channel, Failed, Stepped, Submit, ToFront, cause_of_death, spawn
+from vlm.wire import (
+    Abort,
+    Channel,
+    Failed,
+    Photo,
+    Pixels,
+    Stepped,
+    Submit,
+    ToFront,
+    cause_of_death,
+    spawn,
+)
 
 _HELD_BYTES = 512 << 20  # of decoded media that the worker keeps for repeated requests
 _HELD_ITEMS = 2048  # or the records of tiny pictures would outgrow their bytes
@@ -58,7 +70,8 @@ class Link:
     def __init__(self) -> None:
         self._process, connection = spawn("vlm.runtime")
         self._channel: Channel[ToFront] = Channel(connection, ToFront)
-        self._outbox: SimpleQueue[Submit | Abort | None] = SimpleQueue()
+        self._outbox: SimpleQueue[Submit | Abort | Photo | None] = SimpleQueue()
+        self.photos = Photos(self._outbox.put)
         self._lock = Lock()  # orders submissions, among themselves and with the worker's death
         self._open: dict[int, Mailbox] = {}
         self._held: OrderedDict[bytes, int] = OrderedDict()  # sizes, least recently used first
@@ -159,7 +172,10 @@ class Link:
     def _read(self) -> None:
         pacer = Pacer()
         try:
-            while isinstance(message := self._channel.receive(), Stepped):
+            while isinstance(message := self._channel.receive(), Stepped | Pixels):
+                if isinstance(message, Pixels):
+                    self.photos.deliver(message)
+                    continue
                 self.gauges, self._heard_at = message.gauges, time.monotonic()
                 self._deliver(pacer.due(message.progress, self._heard_at))
             if isinstance(message, Failed):
@@ -171,6 +187,7 @@ class Link:
             with self._lock:
                 self.failure = failure
             self._outbox.put(None)
+            self.photos.close()
             self._deliver([Progress(i, [], error=failure) for i in list(self._open)])
             self.gauges = Gauges()
             self.ended.set()

@@ -10,10 +10,10 @@ from threading import Lock
 import numpy as np
 from PIL import Image, ImageFile
 
-from vlm.processors.media import drawers, drawing, formats, jpeg, pdf, tiff
+from vlm.processors.media import baseline, drawers, drawing, formats, jpeg, pdf, tiff
 from vlm.processors.media.blob import Blob
-from vlm.processors.media.colour import Colour, parse_colour
-from vlm.processors.media.display import Size, displayed, displayed_size
+from vlm.processors.media.colour import Colour, is_srgb, parse_colour, to_srgb
+from vlm.processors.media.display import Size, displayed, displayed_size, orientation
 from vlm.processors.media.errors import decoding
 from vlm.processors.media.jxl import open_jxl
 from vlm.processors.media.pages import Pages, select
@@ -29,6 +29,9 @@ _COPIES = 10  # bytes a pixel, for an RGB picture and the array that is made of 
 # A caller's image may be in several requests, and read its file only when first used.
 _LOADING = [Lock() for _ in range(31)]
 
+# Takes the fields of a `wire.Photo`, and gives its pixels. None leaves the file to the host.
+GpuDecoder = Callable[[bytes, int, int, Size], np.ndarray | None]
+
 
 @dataclass(frozen=True)
 class Picture:
@@ -42,6 +45,9 @@ class Picture:
     jpeg: Callable[[int], np.ndarray] | None = None  # with each side divided by 1, 2, 4 or 8
     drawn: Callable[[], np.ndarray] | None = None  # from another process, which may be slow
     scaled: Callable[[Size, Image.Resampling], Image.Image] | None = None  # in little memory
+    # With each side divided as for `jpeg`, and then resized. None if the GPU would not take it
+    on_gpu: Callable[[GpuDecoder, int, Size], np.ndarray | None] | None = None
+    gpu_decoder: GpuDecoder | None = None  # the engine fills this in
 
     def array(self) -> np.ndarray:
         """Decodes it as uint8 [height, width, 3]."""
@@ -143,8 +149,17 @@ def _photo(content: bytes, digest: bytes, policy: MediaPolicy) -> Picture:
         with decoding("JPEG file"):
             return np.asarray(displayed(jpeg.load(content, policy, shrink)))
 
+    def on_gpu(decode: GpuDecoder, shrink: int, size: Size) -> np.ndarray | None:
+        file = baseline.bare(content)
+        small = decode(file, orientation(header), shrink, size) if file else None
+        if small is None or is_srgb(header):
+            return small
+        image = Image.fromarray(small)
+        image.info["icc_profile"] = header.info["icc_profile"]
+        return np.asarray(to_srgb(image))
+
     picture = _picture(stored, "JPEG", digest, policy)
-    return replace(picture, jpeg=reduced, peak=workspace + 7 * pixels)
+    return replace(picture, jpeg=reduced, on_gpu=on_gpu, peak=workspace + 7 * pixels)
 
 
 def _pdf_pages(blob: Blob, policy: MediaPolicy, pages: Pages | None) -> list[Picture]:

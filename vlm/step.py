@@ -79,6 +79,7 @@ class Chunk(Struct, frozen=True, eq=False):
     sampling: Sampling | None  # None where the prompt goes on past this chunk
     matcher: GrammarMatcher | None = None
     adapter: int = 0
+    token: int | None = None  # a decode's first, if the host knows it, as it does in a pipeline
     drafts: tuple[int, ...] = ()  # if the host made them, and not a draft head
     token_ids: np.ndarray | None = None
     positions: np.ndarray | None = None
@@ -95,22 +96,36 @@ class Chunk(Struct, frozen=True, eq=False):
         return self.end - self.start - 1 if self.token_ids is None else 0
 
 
+class Lockstep(Struct, frozen=True):
+    """What the steps of data-parallel groups that share their experts come to, taken together."""
+
+    rows: int  # of the largest
+    prefills: bool  # whether any has a prefill
+
+
 class StepPlan(Struct, frozen=True, eq=False):
     """Forget the features in `evict`, make those of `encode`, then compute the chunks.
 
     An encode-only plan has no chunks and one large item, and is never committed. Decode steps
-    run between the encoder's layers.
+    run between the encoder's layers. An idle plan has only a `lockstep`, and is not committed
+    either: the group runs a row of padding, so that its experts serve the others.
     """
 
     decodes: list[Chunk]
     prefills: list[Chunk]
     encode: list[MediaItem]
     evict: list[bytes]
+    lockstep: Lockstep | None = None
 
     @property
     def chunks(self) -> list[Chunk]:
         """All chunks, in the order of the batch's rows."""
         return self.decodes + self.prefills
+
+    @property
+    def rows(self) -> int:
+        """How many tokens it computes."""
+        return sum(chunk.end - chunk.start for chunk in self.chunks)
 
 
 class Logprobs(Struct, frozen=True):
@@ -129,6 +144,9 @@ class StepResult(Struct, frozen=True):
     embeddings: dict[int, bytes] = {}  # float32, of length 1
     not_finite: set[int] = set()  # sequences whose logits held NaN or infinity
     prompt_logprobs: dict[int, list[Logprobs]] = {}  # of each `Scoring`'s targets
+    unencoded: dict[
+        bytes, str
+    ] = {}  # by digest, why the step ran with zeros for an item's features
 
 
 class Progress(Struct, frozen=True, array_like=True):

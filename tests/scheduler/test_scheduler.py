@@ -61,8 +61,9 @@ class Device:
     def __init__(self, budgets):
         self.budgets, self.slots, self.features, self.last_tokens = budgets, {}, {}, {}
         self.encoded, self.window, self.states = [], {}, {}
+        self.blank = set()  # the items whose features are zeros
 
-    def run(self, plan):
+    def run(self, plan, unencoded=()):
         budgets, size = self.budgets, self.budgets.page_size
         rows = sum(c.end - c.start for c in plan.chunks)
         if any(chunk.drafted for chunk in plan.chunks):
@@ -78,6 +79,7 @@ class Device:
             assert item.digest not in self.features
             self.features[item.digest] = item.tokens
             self.encoded.append(item.digest[0])
+            (self.blank.add if item.digest in unencoded else self.blank.discard)(item.digest)
         assert sum(self.features.values()) <= budgets.feature_tokens
         most = max(budgets.encode_tokens, budgets.smooth_tokens)
         assert len(plan.encode) < 2 or sum(i.tokens for i in plan.encode) <= most
@@ -92,6 +94,9 @@ class Device:
             assert len(chunk.pages) == -(-chunk.end // size) and SCRATCH_PAGE not in chunk.pages
             if chunk.token_ids is None:
                 assert chunk.mrope_delta == 0
+                assert chunk.token == self.last_tokens[chunk.request_slot] or (
+                    chunk.token is None and budgets.stages == 1
+                )
                 inputs = [self.last_tokens[chunk.request_slot], *chunk.drafts]
             else:
                 assert chunk.positions[0].tolist() == list(range(chunk.start, chunk.end))
@@ -101,7 +106,8 @@ class Device:
                 if rows.two_way:
                     assert rows.first_row + rows.length in (5, 10), "the span was cut"
                 for i in range(rows.length):
-                    inputs[rows.offset + i] = (rows.digest, rows.first_row + i)
+                    feature = rows.digest, rows.first_row + i
+                    inputs[rows.offset + i] = 0 if rows.digest in self.blank else feature
             slots = [(chunk.pages[i // size], i % size) for i in range(chunk.end)]
             state, states = 0, []
             for slot in slots[: chunk.start]:  # each must follow from those before it
@@ -125,7 +131,7 @@ class Device:
                 while len(kept) <= chunk.drafted and inputs[len(kept)] == kept[-1]:
                     kept.append(sampled[len(kept)])
                 self.last_tokens[chunk.request_slot] = kept[-1]
-        return StepResult(tokens, prompt_logprobs=scores)
+        return StepResult(tokens, prompt_logprobs=scores, unencoded=dict(unencoded))
 
     def run_other_groups(self, chunk, states):
         """They must hold what the full pages do: `states[i]`, after token i."""
@@ -175,7 +181,8 @@ def is_broken(items):
     return any(item.digest[0] == BROKEN for item in items)
 
 
-def simulate(seed, speculation):
+def simulate(seed, speculation, stages=0):
+    """With `stages` there are several ranks, whose steps go on when an encoder fails."""
     rng = random.Random(seed)
     size, tokens = rng.choice([1, 2, 4]), rng.choice([24, 40, 120])
     window, step = rng.choice([0, 1, 5, 8]), rng.choice([3, 8, 32])
@@ -188,10 +195,11 @@ def simulate(seed, speculation):
         encode_tokens=rng.choice([1, 16]),
         feature_tokens=rng.choice([12, 17, 40]),
         speculation=speculation,
-        smooth_tokens=min(step, rng.choice([0, 3, 8])),
+        smooth_tokens=min(step, rng.choice([0, 3, 8])) * (not stages),
         window=window,
         window_pages=min(tokens, least_window + rng.choice([0, 20, 200])) // size + 1,
         state_slots=rng.choice([0, 3, 6, 30]),
+        stages=stages or 1,
     )
     scheduler, device, overlap = Scheduler(budgets), Device(budgets), rng.choice([0, 0.5, 1])
     requests = [random_request(rng, i, tokens) for i in range(30)]
@@ -216,7 +224,10 @@ def simulate(seed, speculation):
 
     def land():
         plan = in_flight.popleft()  # it runs as late as it can, after all that came since
-        take(scheduler.commit(plan, device.run(plan)))
+        lost = {x.digest: "broken" for x in plan.encode if is_broken([x])}
+        if stages:
+            lost |= {x.digest: "no memory" for x in plan.encode if rng.random() < 0.05}
+        take(scheduler.commit(plan, device.run(plan, lost)))
 
     while arrivals or scheduler.waiting or scheduler.running:
         while arrivals and rng.random() < 0.3:
@@ -226,6 +237,14 @@ def simulate(seed, speculation):
             cut |= {victim} - ended
         if in_flight and rng.random() >= overlap:
             land()
+        if stages:
+            while len(in_flight) <= stages and (plan := scheduler.plan()):
+                in_flight.append(plan)
+            assert in_flight or not (scheduler.waiting or scheduler.running), "stuck"
+            ahead += len(in_flight) > stages
+            if in_flight:
+                land()
+            continue
         plan = scheduler.plan()
         assert plan or in_flight or not (scheduler.waiting or scheduler.running), "stuck"
         if in_flight:
@@ -267,6 +286,30 @@ def test_random_workloads(first, speculation):
     assert totals.min() > 20, (
         "preemption, aborts, endings, hits, large items and drafts must all have been tried"
     )
+
+
+@pytest.mark.parametrize(
+    ("stages", "speculation"), [(1, None), (2, Speculation(12, False, 0)), (4, None)]
+)
+def test_random_workloads_with_a_step_in_flight_for_each_stage(stages, speculation):
+    seeds = range(1000 * stages, 1000 * stages + 60)
+    totals = np.sum([simulate(seed, speculation, stages) for seed in seeds], axis=0)
+    assert totals.min() > 10, (
+        "preemption, aborts, endings, hits, a full pipeline and drafts must all have been tried"
+    )
+
+
+def test_decodes_are_spread_evenly_over_a_pipeline():
+    budgets = Budgets(12, 201, 2, step_tokens=128, encode_tokens=64, feature_tokens=16, stages=3)
+    scheduler, device, in_flight, sizes = Scheduler(budgets), Device(budgets), deque(), []
+    for i in range(12):
+        scheduler.add(Request(i, make_prompt([[i] * 5]), Sampling(9)))
+    while scheduler.running or scheduler.waiting:
+        while len(in_flight) < 3 and (plan := scheduler.plan()):
+            in_flight.append(plan)
+        sizes.append([len(plan.decodes) for plan in in_flight])
+        scheduler.commit(plan := in_flight.popleft(), device.run(plan))
+    assert sizes[1:21] == [[4, 4, 4]] * 20
 
 
 @pytest.mark.parametrize(

@@ -21,3 +21,4 @@ class Budgets:
     window_pages: int = 0
     state_slots: int = 0  # 0 where no layer is recurrent
     short_context: int = 0  # with LongRoPE, a longer sequence has other keys at every position
+    stages: int = 1  # of the pipeline; each can be working on another step

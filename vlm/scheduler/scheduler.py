@@ -8,6 +8,9 @@ A step may be planned while the one before it is still in flight. What keeps tha
 4. Preemption waits until no step is in flight, so it never loses a sampled token.
 5. A step with drafts is alone in flight: until it is committed, its sequences' lengths are unknown.
 
+A pipeline has a step in flight for each stage. Its first stage cannot read what its last sampled,
+so there a sequence decodes only once its last token is committed, which makes rule 5 needless.
+
 At most one running sequence is part of the way through its prefill.
 """
 
@@ -96,18 +99,19 @@ class Scheduler:
             decoding = []
         # A prefill keeps the device busy, so drafts would not come for free beside it.
         drafts = {} if plan.prefills else self._drafts(decoding)
-        if (drafts and self._steps_in_flight) or not (decoding or plan.prefills):
+        alone = bool(drafts) and self.budgets.stages == 1
+        if (alone and self._steps_in_flight) or not (decoding or plan.prefills):
             return None
         plan.decodes.extend(self._decode(each, *drafts.get(each.id, ())) for each in decoding)
         self._steps_in_flight += 1
-        self._verifying = bool(drafts)
+        self._verifying = alone
         return plan
 
     def commit(self, plan: StepPlan, result: StepResult) -> list[Progress]:
         """Take the result of the oldest step in flight. Returns what it adds to each request."""
         self._steps_in_flight -= 1
         self._verifying = False
-        progress = []
+        progress = [x for each in result.unencoded.items() for x in self._end_users_of(*each)]
         for chunk in plan.chunks:
             sequence = self.running[chunk.id]
             sequence.steps_in_flight -= 1
@@ -157,6 +161,17 @@ class Scheduler:
             self.features.forget(item.digest)
         return ended
 
+    def _end_users_of(self, digest: bytes, error: str) -> list[Progress]:
+        """End the sequences whose steps in flight read an item that could not be encoded."""
+        self.features.spoil(digest)
+        ended = []
+        for sequence in self.running.values():
+            pinned = (sequence.prompt.items[index].digest for index in sequence.pins)
+            if digest in pinned and not sequence.finished:
+                sequence.finished = True
+                ended.append(Progress(sequence.id, [], error=error))
+        return ended
+
     def _short_room(self, sequence: Sequence) -> int:
         """How many more tokens it can compute before LongRoPE changes its frequencies."""
         short = self.budgets.short_context
@@ -191,6 +206,8 @@ class Scheduler:
         """Make room for each decoding sequence's next token. None to await a commit."""
         while True:
             decoding = [s for s in self.running.values() if s.decoding and s.wants_token]
+            if (stages := self.budgets.stages) > 1:  # each step takes its share of those ready
+                decoding = [s for s in decoding if not s.pending][: -(-len(decoding) // stages)]
             if self.cache.grow_all(decoding):
                 return decoding
             if self._steps_in_flight:
@@ -290,9 +307,9 @@ class Scheduler:
         if index in sequence.pins:
             return True
         item = sequence.prompt.items[index]
+        if not self.features.can_pin(item):
+            return False
         if item not in self.features:
-            if item.tokens > self.features.available:
-                return False
             plan.encode.append(item)
         plan.evict.extend(self.features.pin(item))
         sequence.pins.add(index)

@@ -117,6 +117,7 @@ class Sequence:
             sampling=self.sampling,
             matcher=self.matcher,
             adapter=self.prompt.adapter,
+            token=self.output[-1] if self.pending == 1 else None,
             drafts=drafts,
             min_stop_index=len(self.prompt) + self.sampling.min_tokens,
             window=window,

@@ -79,6 +79,7 @@ class Chunk(Struct, frozen=True, eq=False):
     sampling: Sampling | None  # None where the prompt goes on past this chunk
     matcher: GrammarMatcher | None = None
     adapter: int = 0
+    prompt_length: int = 0
     token: int | None = None  # a decode's first, if the host knows it, as it does in a pipeline
     drafts: tuple[int, ...] = ()  # if the host made them, and not a draft head
     token_ids: np.ndarray | None = None

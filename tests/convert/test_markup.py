@@ -53,8 +53,15 @@ def test_doctags_that_are_cut_off_keep_their_text():
     assert as_markdown("<fcel>a<fcel>b<nl><fcel>1<ecel><nl>").endswith("| 1 |  |")
 
 
-def test_regions():
-    region = "<|ref|>{}<|/ref|><|det|>[[0, 333, 999, 666]]<|/det|>\n"
+@pytest.mark.parametrize(
+    "region",
+    [
+        "<|ref|>{}<|/ref|><|det|>[[0, 333, 999, 666]]<|/det|>\n",
+        "<|det|>{} [0, 333, 999, 666]<|/det|>",
+        "<PAGE><|det|>{} [0, 333, 999, 666]<|/det|>",
+    ],
+)
+def test_regions(region):
     parts = {"title": "Menu", "text": r"So \( x^2 \).", "table": HTML, "image": ""}
     parts |= {"image_caption": "<center>A cup </center>", "equation": r"\[ a=b \]"}
     text = "\n\n".join(region.format(label) + part for label, part in parts.items())

@@ -96,6 +96,14 @@ def with_two_way_spans(chunks: list[Chunk], layout: PagedLayout) -> PagedLayout:
     return replace(layout, key_ranges=ranges)
 
 
+def with_reply_window(chunks: list[Chunk], layout: PagedLayout, window: int) -> PagedLayout:
+    """Hide from each row the generated tokens that are not among the last `window`."""
+    owner, index = _rows(layout)
+    starts = np.array([chunk.prompt_length for chunk in chunks])[owner]
+    gaps = np.stack([starts, np.maximum(index + 1 - window, starts)], 1)
+    return replace(layout, gaps=gaps.astype(np.int32))
+
+
 def state_layout(decodes: list[Chunk], prefills: list[Chunk]) -> StateLayout:
     """Return the slot of recurrent state that each row starts from, and the one it is saved to."""
     sources: list[int] = []

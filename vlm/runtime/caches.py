@@ -15,6 +15,7 @@ from vlm.runtime.batches import (
     lay_out,
     state_layout,
     window_layout,
+    with_reply_window,
     with_two_way_spans,
 )
 from vlm.scheduler.budgets import Budgets
@@ -84,6 +85,8 @@ class Planner:
                 inputs[WINDOW_SLOT], layout = window_layout(
                     chunks, full, group.shape.window, size, group.chunked
                 )
+            if group.shape.reply_window:
+                layout = with_reply_window(chunks, layout, group.shape.reply_window)
             if group.two_way and prefills:
                 layout = with_two_way_spans(chunks, layout)
             kernels[group] = attention.plan(layout)

@@ -60,7 +60,8 @@ class Needs:
     window_kv: int = 0  # the cache of all sliding-window layers
     state: int = 0  # bytes of all recurrent layers' state, for one sequence or snapshot
     two_way: bool = False  # whether media spans may have to be prefilled in one step
-    short_context: int = 0  # see `Budgets`
+    short_context: int = 0  # see `Budgets`, for this and the next
+    reply_window: int = 0
 
 
 @dataclass(frozen=True)
@@ -199,6 +200,7 @@ def plan_sizes(needs: Needs, room: Room, config: EngineConfig) -> Sizes:
         window_pages=window and window // tuning.page_size + 1,
         state_slots=states and states + 1,
         short_context=needs.short_context,
+        reply_window=needs.reply_window,
     )
     if needs.two_way:
         slice_tokens = min(slice_tokens, longest_step)
@@ -251,6 +253,7 @@ def needs_of(model: Model, value_bytes: int, cache_bytes: int) -> Needs:
         state=total(cached) - total(paged),
         two_way=any(group.two_way for group in paged),
         short_context=decoder.short_context,
+        reply_window=min(filter(None, (group.shape.reply_window for group in paged)), default=0),
     )
 
 

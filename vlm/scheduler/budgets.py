@@ -21,4 +21,5 @@ class Budgets:
     window_pages: int = 0
     state_slots: int = 0  # 0 where no layer is recurrent
     short_context: int = 0  # with LongRoPE, a longer sequence has other keys at every position
+    reply_window: int = 0  # if not 0, a token sees the prompt and only so many tokens of the reply
     stages: int = 1  # of the pipeline; each can be working on another step

@@ -55,7 +55,8 @@ class Scheduler:
 
     def add(self, request: Request, matcher: GrammarMatcher | None = None) -> None:
         """Queue a request."""
-        insort(self.waiting, Sequence(request, matcher), key=_QUEUE_ORDER)
+        sequence = Sequence(request, matcher, self.budgets.reply_window)
+        insort(self.waiting, sequence, key=_QUEUE_ORDER)
 
     def gauges(self) -> Gauges:
         """Report how full the queue and the caches are."""

@@ -32,7 +32,9 @@ class Sequence:
     finished for `committed`.
     """
 
-    def __init__(self, request: Request, matcher: GrammarMatcher | None = None) -> None:
+    def __init__(
+        self, request: Request, matcher: GrammarMatcher | None = None, reply_window: int = 0
+    ) -> None:
         self.id, self.prompt, self.sampling = request.id, request.prompt, request.sampling
         self.matcher, self.priority = matcher, request.priority
         self.arrived, self.queued = time.monotonic(), 0.0
@@ -58,6 +60,7 @@ class Sequence:
 
         # A generated token sits at its index plus this.
         self._mrope_delta = int(self.prompt.positions.max()) + 1 - len(self.prompt)
+        self._reply_window = reply_window
         self._item_ends = {span.item: span.end for span in self.prompt.spans}
 
     @property
@@ -99,9 +102,14 @@ class Sequence:
         return [item for item in self.pins if self._item_ends[item] <= self.committed]
 
     def edge(self, page: int, page_size: int) -> bytes:
-        """Return the key under which the radix tree files one of its pages."""
-        start = page * page_size
-        return self._joined(self.prompt.keys, start, start + page_size).tobytes()
+        """Return the key under which the radix tree files one of its pages.
+
+        Past a reply window, what a token saw depends on where the prompt ended, so the key says.
+        """
+        start, prompt = page * page_size, len(self.prompt)
+        keys = self._joined(self.prompt.keys, start, start + page_size).tobytes()
+        slid = 0 < self._reply_window < start + page_size - prompt
+        return keys + prompt.to_bytes(4) if slid else keys
 
     def decode_chunk(self, end: int, allocation: Allocation, drafts: tuple[int, ...] = ()) -> Chunk:
         """Schedule its next token, and drafts up to `end`: those given, or a draft head's."""
@@ -117,6 +125,7 @@ class Sequence:
             sampling=self.sampling,
             matcher=self.matcher,
             adapter=self.prompt.adapter,
+            prompt_length=len(self.prompt),
             token=self.output[-1] if self.pending == 1 else None,
             drafts=drafts,
             min_stop_index=len(self.prompt) + self.sampling.min_tokens,
@@ -154,6 +163,7 @@ class Sequence:
             sampling=self.sampling if samples else None,
             matcher=self.matcher,
             adapter=prompt.adapter,
+            prompt_length=len(prompt),
             token_ids=self._joined(prompt.token_ids, start, end),
             positions=positions,
             features=tuple(features),

@@ -18,8 +18,14 @@ _MOST_SPAN = 100  # rows or columns that one cell may cover
 _KINDS = {"heading_open": "heading", "table_open": "table", "list_item_open": "list_item"}
 _KINDS |= {"fence": "code", "code_block": "code"}
 
-REGION = re.compile(r"<\|ref\|>(?P<label>[^<]*)<\|/ref\|>\s*<\|det\|>(?P<box>[^<]*)<\|/det\|>")
-_CUT_REGION = re.compile(r"(?:<\|ref\|>(?:(?!<\|/det\|>).)*|<[|a-z]*)\Z", re.DOTALL)
+# A label stands before its box's markers, or inside them. <PAGE> opens each of several pages.
+REGION = re.compile(
+    r"(?:<PAGE>\s*)?(?:<\|ref\|>(?P<label>[^<]*)<\|/ref\|>\s*)?"
+    r"<\|det\|>(?P<inner>[a-z_]*+)(?P<box>[^<]*)<\|/det\|>"
+)
+_CUT_REGION = re.compile(
+    r"(?:<PAGE>\s*)?(?:<\|(?:ref|det)\|>(?:(?!<\|/det\|>).)*|<[|a-z]*|<PA?G?E?>?)\Z", re.DOTALL
+)
 _LABELS = {"title": "heading", "sub_title": "heading", "image": "figure", "equation": "formula"}
 
 
@@ -51,7 +57,7 @@ def read_regions(text: str) -> list[Block]:
     starts = [*(region.start() for region in regions), len(text)]
     found = read_markdown(text[: starts[0]])
     for region, end in zip(regions, starts[1:], strict=True):
-        label = region["label"].strip()
+        label = (region["label"] or region["inner"]).strip()
         numbers = list(map(float, re.findall(r"\d{1,9}(?:\.\d+)?", region["box"])))
         box = blocks.box_of(numbers, 999) if len(numbers) >= 4 else None
         kind = _LABELS.get(label, re.sub(r"^\w+_(?=caption|footnote)", "", label))

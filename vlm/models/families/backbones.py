@@ -165,9 +165,10 @@ def glm4_moe(fields: Json) -> DecoderConfig:
     )
 
 
-def deepseek_moe(fields: Json) -> DecoderConfig:
+def deepseek_moe(fields: Json, reply_window: int = 0) -> DecoderConfig:
     """DeepSeekMoE: Llama's attention, with DeepSeek-V2's experts."""
     attention, norm = customary.attention(fields), customary.norm(fields)
+    attention = replace(attention, shape=replace(attention.shape, reply_window=reply_window))
     return customary.decoder(
         fields, lambda index: LayerConfig(attention, _deepseek_mlp(fields, index, False), norm)
     )

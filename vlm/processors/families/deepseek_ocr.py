@@ -1,7 +1,9 @@
-"""DeepSeek-OCR takes a page as tiles, and then once more whole, padded to a square."""
+"""DeepSeek-OCR takes a page as tiles, and then once more whole, padded to a square.
+
+So does Unlimited-OCR, with more tiles, and with none where a prompt has several pages.
+"""
 
 from collections.abc import Mapping
-from contextlib import suppress
 
 import numpy as np
 from PIL import Image
@@ -18,14 +20,14 @@ PAGE, TOKEN = 1024, 64  # the sides, in pixels, of the whole page's view and of 
 _FILL, _PATCH, _GREY = "<image>", 16, 127
 _ARCHITECTURES = ("DeepseekOCRForCausalLM", "DeepseekOCR2ForCausalLM")
 
-# The models have no roles and no template: they were trained on a picture, a newline and a task.
+# The models have no roles and no template: they were trained on a picture and then a task.
 _TEMPLATE = """\
 {{- bos_token }}
 {%- for turn in messages %}
 {%- set parts = [{"text": turn.content}] if turn.content is string else turn.content %}
 {%- set text = parts | map(attribute="text", default="") | join %}
 {%- for part in parts if part.type == "image" %}
-{{- "<image>" if loop.last and text.startswith("\\n") else "<image>\\n" }}
+{{- "<image>" if loop.last and text.startswith("\\n") else "<image>GAP" }}
 {%- endfor %}
 {{- text }}{{ eos_token if turn.role == "assistant" }}
 {%- endfor %}"""
@@ -33,13 +35,19 @@ _TEMPLATE = """\
 
 def ocr_template(checkpoint: Checkpoint) -> str:
     """Return a fine-tune's or the caller's template if there is one, and otherwise ours."""
-    with suppress(LoadError):
-        return checkpoint.chat_template
-    return _TEMPLATE
+    gap = "" if is_unlimited(checkpoint) else "\\n"
+    return checkpoint.chat_template_or(_TEMPLATE.replace("GAP", gap))
+
+
+def is_unlimited(checkpoint: Checkpoint) -> bool:
+    """Whether it is Unlimited-OCR."""
+    return checkpoint.config.get("model_type") == "unlimited-ocr"
 
 
 def is_second(checkpoint: Checkpoint) -> bool:
     """Whether it is DeepSeek-OCR-2. Both share their `model_type` with DeepSeek-VL2."""
+    if is_unlimited(checkpoint):
+        return False
     name = (checkpoint.config.get("architectures") or [None])[0]
     if name not in _ARCHITECTURES:
         raise LoadError(f"the architecture {name} is not one of {', '.join(_ARCHITECTURES)}")
@@ -54,6 +62,8 @@ class DeepseekOcrProcessor(Processor):
     def __init__(self, checkpoint: Checkpoint) -> None:
         second = is_second(checkpoint)
         self._tile, self._most, self._newline = (768, 6, 0) if second else (640, 9, 1)
+        if is_unlimited(checkpoint):
+            self._most, self.tiles_only_alone = 32, True
 
     def picture(self, picture: Picture, options: MediaOptions) -> View:
         columns, rows = self._grid(picture.size, options)

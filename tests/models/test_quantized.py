@@ -220,4 +220,5 @@ def test_the_published_configs(shared, tmp_path):
         "gpt-oss-20b": "mxfp4 blocks",
     }
     for name, expected in published.items():
-        assert scheme_of(Checkpoint(shared / "checkpoints" / name)).default.format == expected
+        scheme = scheme_of(Checkpoint(shared / "checkpoints" / name))
+        assert (scheme.default or scheme.spec_of("mlp.experts.down_proj")).format == expected

@@ -46,6 +46,10 @@ class ExpertsConfig:
         """Load the mixture, from its layer's weights."""
         return Mixture(self, width, weights / "mlp")
 
+    def gates_and_ups(self, own: slice) -> list[slice]:
+        """Return where a shard's gates and its ups are, among a fused matrix's stored outputs."""
+        return halves(own, self.inner)
+
     def load_experts(self, weights: Weights, width: int) -> Experts:
         """Load this rank's shard of the routed experts, from their own weights."""
         experts = _load(weights, self.count, width, self.inner, self.names)
@@ -72,7 +76,7 @@ class Mixture:
             first, second = (self._backend.quantize(dequantize(x, dtype)) for x in both)
             self.experts = replace(self.experts, gate_up=first, down=second)
         self._router_low = LowRank.load(wide / router, width, config.count)
-        self._lows = _load_lows(weights / "experts", config.count, width, config.inner)
+        self._lows = _load_lows(weights / "experts", config, width)
         self.shared, self._shared_gate = None, None
         if config.shared_inner:
             scope = weights.either("shared_mlp", "shared_expert", "shared_experts")
@@ -173,10 +177,13 @@ def _load(weights: Weights, count: int, width: int, inner: int, names: Sequence[
 
 
 def _load_lows(
-    weights: Weights, count: int, width: int, inner: int
+    weights: Weights, config: ExpertsConfig, width: int
 ) -> tuple[LowRank | None, LowRank | None]:
     """What adapters add to the experts' two matrices."""
+    count, inner = config.count, config.inner
     own = weights.backend.group.shard(inner)
     if first := LowRank.load_experts(weights, "gate_up_proj", count, width, 2 * inner):
-        first = replace(first, up=torch.cat([first.up[:, half] for half in halves(own, inner)], 1))
+        first = replace(
+            first, up=torch.cat([first.up[:, half] for half in config.gates_and_ups(own)], 1)
+        )
     return first, LowRank.load_experts(weights.shard(inputs=own), "down_proj", count, inner, width)

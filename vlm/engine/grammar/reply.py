@@ -12,7 +12,7 @@ from vlm.engine.reply.parser import ReplyFormat
 from vlm.engine.reply.tools import Toolbox
 from vlm.engine.request.decode import ChatRequest
 from vlm.errors import InvalidInput
-from vlm.processors.syntax.types import CallSyntax, JsonCall
+from vlm.processors.syntax.types import CallSyntax, Channels, JsonCall
 
 AnswerForm = tuple[str, Any]  # a field of `structured_outputs`, and its value
 
@@ -45,6 +45,8 @@ def write_grammar(answer: AnswerForm | None, form: ReplyFormat, space: bool, par
         with _blamed_on(param):
             bodies.append(_answer(rules, *answer))
     with _blamed_on("tools"):
+        if form.channels:
+            return _encodable(rules.grammar(_messages(rules, form, form.channels, bodies)), param)
         if tools:
             spelling = form.calls[0]
             calls = _calls(rules, tools, spelling, space)
@@ -124,6 +126,22 @@ def _free_until_a_call(rules: Rules, form: ReplyFormat, calls: str) -> str:
         for each in form.thinking
     ]
     return f"({' | '.join(thoughts)}){'?' * (not form.in_thinking)} {body}" if thoughts else body
+
+
+def _messages(rules: Rules, form: ReplyFormat, channels: Channels, answers: list[str]) -> str:
+    """Returns the start rule for a reply in channels. Without `answers`, the answer is free."""
+    tools, lasts = form.tools, []
+    text = f"{rules.rule(f'{ANY} {literal(channels.end)}', '[lazy]')} {literal(channels.start)}"
+    before = [channels.thinking]
+    if not (tools and tools.required):
+        body = answers[0] if answers else rules.terminal(ANY)
+        lasts.append(f"{literal(channels.header(channels.answer))} {body}")
+        before += [channels.remarks] * (not answers)
+    if tools:
+        spelling = form.calls[0]
+        lasts.append(f"{literal(spelling.opener)} {_calls(rules, tools, spelling, False)}")
+    lead = [f"({literal(channels.header(channel))} {text})?" for channel in before]
+    return " ".join([*lead, f"({' | '.join(lasts)})"])
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 from itertools import groupby
 
+from vlm.engine.reply.channels import ChannelParser
 from vlm.engine.reply.parser import ReplyParser
 from vlm.engine.reply.regions import find_regions
 from vlm.engine.reply.scores import spelled
@@ -17,7 +18,8 @@ class Answer:
 
     def __init__(self, job: Job, tokenizer: Tokenizer, index: int = 0) -> None:
         self._job, self._tokenizer, self._index = job, tokenizer, index
-        self._characters, self._parser = TextStream((), job.trim), ReplyParser(job.form)
+        self._characters, form = TextStream((), job.trim), job.form
+        self._parser = ChannelParser(form, form.channels) if form.channels else ReplyParser(form)
         self._stops = TextStream(job.stops, trim=False, keep_stop=job.keep_stop)
         self._watch = None if job.repetition is None else LoopWatch(job.repetition)
         self._call_deltas: list[ToolCallDelta] = []  # since the last Delta

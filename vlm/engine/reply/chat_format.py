@@ -6,7 +6,7 @@ from typing import Any
 from vlm.engine.reply.parser import ReplyFormat
 from vlm.engine.reply.tools import Toolbox, spelled_out, toolbox
 from vlm.engine.request.decode import ChatRequest
-from vlm.engine.request.options import TemplateOptions
+from vlm.engine.request.options import TemplateOptions, Tool
 from vlm.errors import InvalidInput
 from vlm.processors.messages import Conversation
 from vlm.processors.prompt.template import Template
@@ -40,6 +40,7 @@ class ChatFormat:
         used = [each for each in blocks if each.opener in template.source]
         self._thinking = tuple(dict.fromkeys([*used, *blocks]))  # the model's own comes first
         self._thinks = syntax.thinks or bool(used)
+        self._channels = syntax.channels if syntax.thinking in used else None
         self._answer = syntax.answer if syntax.answer.opener in tokenizer.controls else None
         self._has_tools = "tools" in template.variables
         # A model that was not trained to call tools would repeat its first call for ever.
@@ -72,8 +73,14 @@ class ChatFormat:
         if not self._has_tools:
             messages = spelled_out(messages, shown)
         elif shown:
-            variables["tools"] = shown
+            variables["tools"] = [*map(self._completed, shown)]
         return Conversation(messages, variables, continues)
+
+    def _completed(self, tool: Tool) -> dict[str, Any]:
+        function: dict[str, Any] = dict(tool["function"])
+        for name, default in self.syntax.function_defaults.items():
+            function[name] = function.get(name) or default
+        return {**tool, "function": function}
 
     def settings(self, request: ChatRequest) -> Settings:
         """Meets each wish through the template if it can, and else by a thinking budget."""
@@ -123,6 +130,8 @@ class ChatFormat:
         form = ReplyFormat(answer=self._answer, tools=tools, calls=calls)
 
         blocks, continues, ending = self._thinking, conversation.continues, ending.rstrip()
+        if self._channels and not continues:  # a message that is continued is an answer
+            return replace(form, thinking=(self.syntax.thinking,), channels=self._channels)
         begun = "".join(p for p in conversation.messages[-1].parts if isinstance(p, str))
         for block in blocks:
             left_open = continues and begun.rfind(block.opener) > begun.rfind(block.closer)

@@ -7,7 +7,7 @@ from vlm.engine.reply.calls import CallReader
 from vlm.engine.reply.text import first_doubt
 from vlm.engine.reply.tools import Toolbox
 from vlm.engine.reply.types import ToolCall, ToolCallDelta
-from vlm.processors.syntax.types import Block, CallSyntax
+from vlm.processors.syntax.types import Block, CallSyntax, Channels
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,7 @@ class ReplyFormat:
     answer: Block | None = None  # its answer may stand in this
     tools: Toolbox | None = None
     calls: tuple[CallSyntax, ...] = ()  # none without tools
+    channels: Channels | None = None  # if set, each part is a message with a header
 
 
 @dataclass

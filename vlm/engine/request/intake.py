@@ -226,7 +226,10 @@ def _budget(tokens: int | None, form: ReplyFormat, max_tokens: int) -> ThinkingB
     if tokens is None or tokens >= max_tokens or not form.thinking:
         return None
     block = form.thinking[0]
-    return ThinkingBudget(tokens, "" if form.in_thinking else block.opener, block.closer)
+    closer = block.closer
+    if form.channels and not form.tools:  # or the next message could be more thinking
+        closer += form.channels.header(form.channels.answer)
+    return ThinkingBudget(tokens, "" if form.in_thinking else block.opener, closer)
 
 
 def _is_brief(conversation: Conversation, media: Parts) -> bool:

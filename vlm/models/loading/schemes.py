@@ -115,7 +115,10 @@ def _fp8(fields: Json) -> Scheme:
 
 
 def _mxfp4(fields: Json) -> Scheme:
-    return Scheme("MXFP4", Spec("mxfp4 blocks", 4, (1, 32)))
+    """OpenAI's format has only fused experts."""
+    return Scheme(
+        "MXFP4", None, ((r"re:.*\b(gate_up|down)_proj$", Spec("mxfp4 blocks", 4, (1, 32))),)
+    )
 
 
 def _bitsandbytes(fields: Json) -> Scheme:

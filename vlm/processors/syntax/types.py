@@ -108,6 +108,33 @@ GENERIC_THINKING = Block("<think>", "</think>")
 
 
 @dataclass(frozen=True)
+class Channels:
+    """A reply as a run of messages. Each one's header names its channel, and any recipient.
+
+    The prompt ends with the first message's `start`. A message to a function is a call.
+    """
+
+    start: str
+    before_name: str  # of the channel
+    before_text: str  # ends the header
+    end: str  # of a message that another follows
+    thinking: str  # these three are channels' names
+    remarks: str  # to the user, before a call
+    answer: str
+    before_recipient: str
+    before_function: str  # in a recipient
+
+    @property
+    def between(self) -> str:
+        """What parts two messages."""
+        return self.end + self.start
+
+    def header(self, channel: str) -> str:
+        """Returns what follows `start` in a message that has no recipient."""
+        return self.before_name + channel + self.before_text
+
+
+@dataclass(frozen=True)
 class Boxes:
     """How to read the numbers of boxes and points."""
 
@@ -148,6 +175,9 @@ class ReplySyntax:
     efforts: Mapping[str, str] = field(default_factory=dict)
     answer: Block = Block("<answer>", "</answer>")  # removed, if the tokenizer has these tokens
     calls: tuple[CallSyntax, ...] = ()  # GENERIC_CALLS is the last resort of every family
+    channels: Channels | None = None  # if set, `thinking` and `calls` are spelled as its messages
+    # The fields of a tool's function that its template cannot do without.
+    function_defaults: Mapping[str, Any] = field(default_factory=dict)
     boxes: Boxes = Boxes()
     pages: PageSyntax = GENERIC_PAGES
     # Gives the ban that its makers decode with. It is passed the tokenizer's `encode`.

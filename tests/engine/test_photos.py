@@ -1,41 +1,68 @@
 """Photographs that the GPU decodes. On a CPU, Pillow stands in for nvJPEG."""
 
 import io
+import itertools
 import logging
+import random
 from queue import SimpleQueue
 from threading import Thread
 
 import numpy as np
 import pytest
 import torch
-from msgspec.structs import replace as changed
 from PIL import Image, ImageCms
 
 from tests.processors.media.drawn import distance, saved
 from tests.support.pictures import page, scene
 from vlm import VLM, InvalidInput
 from vlm.backends import Backend, open_backend
-from vlm.backends.photos import photo_decoder, shrink
+from vlm.backends.photos import PhotoDecoder, photo_decoder
 from vlm.engine.transport.photos import Photos
 from vlm.processors import base
 from vlm.processors.media.baseline import bare
 from vlm.processors.media.pictures import open_pictures
 from vlm.processors.media.policy import MediaPolicy
 from vlm.runtime.photos import answer
+from vlm.wire import Photo
+
+CPU = Backend(torch.device("cpu"), torch.float32)
+SIZES = (4032, 3024), (3000, 2000), (2000, 3000)
 
 
-def with_pillow(photo):
-    planes = torch.tensor(np.asarray(Image.open(io.BytesIO(photo.file)))).permute(2, 0, 1)
-    return shrink(Backend(torch.device("cpu"), torch.float32), planes, photo).numpy()
+def cut(content, share):
+    """The start of a file, closed as if it were whole."""
+    return content[: int(share * len(content))].rstrip(b"\xff") + b"\xff\xd9"
+
+
+def photo(content, size=(80, 60)):
+    return Photo(0, np.frombuffer(bytearray(bare(content)), np.uint8), 1, 1, size)
+
+
+class Engine:
+    """As a card's JPEG engine does, it keeps the last picture where a file's data runs out."""
+
+    def __init__(self):
+        self.buffers = {}
+
+    def __call__(self, files):
+        return [self._decode(place, bytes(file.numpy())) for place, file in enumerate(files)]
+
+    def _decode(self, place, file):
+        pixels = torch.tensor(np.asarray(Image.open(io.BytesIO(file)))).permute(2, 0, 1)
+        if (pixels != 128).any() and place in self.buffers:
+            old = self.buffers[place]
+            pixels = torch.where((pixels == 128).all(0), old, pixels)
+        self.buffers[place] = pixels
+        return pixels
 
 
 class Worker:
     """Both ends of the link, around a decoder."""
 
-    def __init__(self, decode):
+    def __init__(self, decoder=None):
         self.answers, sent = [], SimpleQueue()
-        self.photos = Photos(sent.put)
-        Thread(target=answer, args=(decode, sent.get, self._deliver), daemon=True).start()
+        self.photos, decoder = Photos(sent.put), decoder or PhotoDecoder(CPU, Engine())
+        Thread(target=answer, args=(decoder, sent, self._deliver), daemon=True).start()
 
     def _deliver(self, pixels):
         self.answers.append(pixels.pixels is not None)
@@ -57,7 +84,7 @@ def small_photos(monkeypatch):
 
 @pytest.mark.parametrize("orientation", range(1, 9))
 def test_a_photo_comes_back_as_it_is_displayed(small_photos, orientation):
-    exif, worker = Image.Exif(), Worker(with_pillow)
+    exif, worker = Image.Exif(), Worker()
     exif[274] = orientation
     content = saved(scene(320, 240), "JPEG", exif=exif, subsampling=0) + b"a motion photo's video"
     size = (60, 80) if orientation >= 5 else (80, 60)
@@ -68,7 +95,7 @@ def test_a_photo_comes_back_as_it_is_displayed(small_photos, orientation):
 def test_its_colour_profile_is_followed(small_photos):
     srgb = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
     swapped = srgb.replace(b"rXYZ", b"----").replace(b"bXYZ", b"rXYZ").replace(b"----", b"bXYZ")
-    worker, plain = Worker(with_pillow), saved(scene(320, 240), "JPEG")
+    worker, plain = Worker(), saved(scene(320, 240), "JPEG")
     ours, host = worker.both_ways(
         saved(scene(320, 240), "JPEG", icc_profile=swapped, subsampling=0), (80, 60)
     )
@@ -98,7 +125,7 @@ def test_only_plain_and_whole_files_are_sent():
 
 
 def test_the_host_takes_over_from_a_decoder_that_fails_or_has_gone(small_photos, caplog):
-    worker = Worker(lambda photo: with_pillow(changed(photo, file=photo.file[:50])))
+    worker = Worker(PhotoDecoder(CPU, lambda files: Engine()([file[:50] for file in files])))
     content = saved(scene(320, 240), "JPEG")
     with caplog.at_level(logging.WARNING, "vlm"):
         assert distance(*worker.both_ways(content, (80, 60))) == 0
@@ -112,8 +139,17 @@ def test_the_host_takes_over_from_a_decoder_that_fails_or_has_gone(small_photos,
     assert results.get(timeout=30) is None and photos.decode(content, 1, 1, (8, 6)) is None
 
 
+@pytest.mark.parametrize("subsampling", range(3))
+def test_a_cut_file_never_shows_the_photo_before_it(subsampling):
+    decoder = PhotoDecoder(CPU, Engine())
+    whole, other = (saved(scene(333, 251, i), "JPEG", subsampling=subsampling) for i in range(2))
+    assert all(each is not None for each in decoder([photo(whole), photo(other)]))
+    first, second = decoder([photo(other), photo(cut(whole, 0.5))])
+    assert first is not None and second is None
+
+
 def test_a_picture_that_hardly_shrinks_stays_on_the_host(small_photos):
-    worker = Worker(with_pillow)
+    worker = Worker()
     worker.both_ways(saved(scene(320, 240), "JPEG"), (308, 224))
     assert worker.answers == []
 
@@ -126,21 +162,38 @@ def decoder():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("draw", [scene, page])
-def test_nvjpeg_moves_pixels_by_little(decoder, draw):
-    worker = Worker(decoder)
-    for subsampling in range(3):
-        content = saved(draw(4032, 3024), "JPEG", quality=90, subsampling=subsampling)
-        assert distance(*worker.both_ways(content, (1148, 840))) < 1
-    assert worker.answers == [True] * 3
+def test_nvjpeg_moves_pixels_by_little(decoder):
+    """Beside a full decode by libjpeg, as the models' own processors make."""
+    size, smooth = (1148, 840), scene(1008, 756).resize((4032, 3024))
+    for image, subsampling in itertools.product((smooth, page(4032, 3024)), range(3)):
+        content = saved(image, "JPEG", quality=90, subsampling=subsampling)
+        wanted = Image.open(io.BytesIO(content)).resize(size, Image.Resampling.BICUBIC)
+        assert distance(decoder([photo(content, size)])[0], wanted) < 1
+
+
+@pytest.mark.gpu
+def test_nvjpeg_never_shows_the_photo_before(decoder):
+    """The earlier ones are red, and the damaged ones have no colour."""
+    print_, chance = page(3000, 2000), random.Random(0)
+    red = [photo(saved(Image.new("RGB", size, "red"), "JPEG")) for size in SIZES]
+    for subsampling, rows in itertools.product(range(3), (0, 1)):
+        content = saved(print_, "JPEG", subsampling=subsampling, restart_marker_rows=rows)
+        at = content.index(b"\xff\xd3") - 600 if rows else len(content) // 2
+        holed = content[:at].rstrip(b"\xff") + content[at + 600 :]
+        for count in (1, 2, 3):
+            decoder(chance.choices(red, k=chance.randint(1, 3)))
+            decoder.wipe(chance.choices(red))
+            files = [cut(content, chance.uniform(0.1, 0.95)), holed, content][:count]
+            first, *others = decoder([photo(each, (750, 500)) for each in files])
+            assert first is None and (count < 3 or others[1] is not None)
+            for pixels in (each.astype(int) for each in others if each is not None):
+                assert ((pixels[..., 0] > 230) & (pixels[..., 1:].max(-1) < 25)).mean() < 1e-4
 
 
 @pytest.mark.gpu
 def test_a_cut_photo_is_refused_as_on_the_host(decoder, tiny_qwen):
     content, options = saved(scene(4032, 3024), "JPEG"), {"max_tokens": 2, "max_pixels": 200_000}
-    with VLM(tiny_qwen, max_memory="12GB", max_model_len=4096) as model:
-        for share in (0.1, 0.5, 0.95):
-            cut = content[: int(share * len(content))].rstrip(b"\xff") + b"\xff\xd9"
-            assert model.ask("Look.", content + b"%f" % share, **options).token_ids
-            with pytest.raises(InvalidInput, match="damaged or cut short"):
-                model.ask("Look.", cut, **options)
+    with VLM(tiny_qwen, max_memory="6GB", max_model_len=4096, max_running=1) as model:
+        assert model.ask("Look.", content, **options).token_ids
+        with pytest.raises(InvalidInput, match="damaged or cut short"):
+            model.ask("Look.", cut(content, 0.5), **options)

@@ -17,7 +17,7 @@ _TRIED_BYTES = 2048  # of the scan: enough for the first 16 by 16 pixels
 
 
 def bare(content: bytes) -> bytes | None:
-    """Returns only the tables and the scan, if the file is baseline YCbCr in one unbroken scan."""
+    """Returns the frame header, tables and scan, of a baseline YCbCr file with one whole scan."""
     segments, at = list[bytes](), len(_START)
     while not segments or segments[-1][1] != _SCAN:
         length = 2 + int.from_bytes(content[at + 2 : at + 4])
@@ -34,15 +34,15 @@ def bare(content: bytes) -> bytes | None:
     scan = memoryview(content)[at:]
     if (end := _scan_end(scan)) is None:
         return None
-    corner = frames[0][:5] + b"\x00\x10\x00\x10" + frames[0][9:]
-    tried = [corner if each is frames[0] else each for each in segments]
+    frame, tables = frames[0], b"".join(each for each in segments if each[1] != _FRAME)
+    corner = frame[:5] + b"\x00\x10\x00\x10" + frame[9:]
     try:
         JpegImageFile(
-            io.BytesIO(b"".join([_START, *tried, scan[:end][:_TRIED_BYTES], _END]))
+            io.BytesIO(_START + corner + tables + scan[:end][:_TRIED_BYTES] + _END)
         ).load()
     except (OSError, SyntaxError):
         return None
-    return b"".join([_START, *segments, scan[:end], _END])
+    return b"".join([_START, frame, tables, scan[:end], _END])
 
 
 def _is_plain(frame: bytes, scan: bytes) -> bool:

@@ -14,6 +14,10 @@ WEIGHTS_FILE = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
+_TEXT_CONFIGS = ("text_config", "llm_config", "llm_cfg")
+# Some makers keep each of these as a checkpoint of its own, in a subfolder.
+_PARTS = ("llm", "vision_tower", "mm_projector")
+
 
 def merged(fields: Json, changes: Json) -> dict[str, Any]:
     """Lays `changes` over `fields`, object by object."""
@@ -25,24 +29,38 @@ def merged(fields: Json, changes: Json) -> dict[str, Any]:
     return result
 
 
+def _read(path: Path) -> Json:
+    try:
+        content = json.loads(path.read_bytes())
+    except FileNotFoundError:
+        return {}
+    except (OSError, ValueError) as error:
+        raise LoadError(f"cannot read {path}: {error}") from None
+    if not isinstance(content, dict):
+        raise LoadError(f"{path} does not hold a JSON object")
+    return content
+
+
 class Checkpoint:
     """Reads a model's small files, with the user's `overrides` (see `EngineConfig`) over them."""
 
     def __init__(self, folder: Path, overrides: Json | None = None) -> None:
         self.folder, self._overrides = folder, overrides or {}
 
+    @cached_property
+    def parts(self) -> tuple[str, ...]:
+        """The subfolders that hold its weights, if any. Their names go before their tensors'."""
+        return _PARTS if "llm_cfg" in _read(self.folder / "config.json") else ()
+
+    def path(self, name: str) -> Path:
+        """Finds a small file, at the top or else in one of the `parts`. It may not exist."""
+        if (top := self.folder / name).exists():
+            return top
+        return next(filter(Path.exists, (self.folder / x / name for x in self.parts)), top)
+
     def json(self, name: str) -> Json:
         """Reads one file. The result is empty where the file is absent."""
-        path = self.folder / name
-        try:
-            content = json.loads(path.read_bytes())
-        except FileNotFoundError:
-            return {}
-        except (OSError, ValueError) as error:
-            raise LoadError(f"cannot read {path}: {error}") from None
-        if not isinstance(content, dict):
-            raise LoadError(f"{path} does not hold a JSON object")
-        return content
+        return _read(self.path(name))
 
     @cached_property
     def config(self) -> Json:
@@ -50,21 +68,27 @@ class Checkpoint:
         config = self.json("config.json")
         if not config:
             raise LoadError(f"{self.folder} has no config.json, so it is not a checkpoint")
+        for part in self.parts:  # the makers' code goes by each part's own config
+            config = {**config, f"{part}_cfg": self._part_config(config, part)}
         changes = dict(self._overrides.get("config", {}))
         # Published configs are flat or nested, and advice is written for either.
-        if text := config.get("text_config"):
-            of_text = {name: x for name, x in changes.items() if name in text or "rope" in name}
-            changes["text_config"] = of_text | changes.get("text_config", {})
+        if key := next(filter(config.get, _TEXT_CONFIGS), None):
+            of_text = {x: new for x, new in changes.items() if x in config[key] or "rope" in x}
+            changes[key] = of_text | changes.pop("text_config", {}) | changes.get(key, {})
         else:
             changes |= changes.pop("text_config", {})
         return merged(config, changes)
 
+    def _part_config(self, config: Json, part: str) -> Json:
+        fields = _read(self.folder / part / "config.json") or config.get(f"{part}_cfg")
+        if not isinstance(fields, Mapping):
+            raise LoadError(f"{self.folder} has no {part}/config.json")
+        return fields
+
     @cached_property
     def text_config(self) -> Json:
         """The decoder's fields, whether the config is flat or nested."""
-        fields = dict(
-            self.config.get("text_config") or self.config.get("llm_config") or self.config
-        )
+        fields = dict(next(filter(None, map(self.config.get, _TEXT_CONFIGS)), self.config))
         # Either level may be the stale one. Tying too readily does no harm: a stored head wins.
         if "tie_word_embeddings" in self.config and not fields.get("tie_word_embeddings"):
             fields["tie_word_embeddings"] = self.config["tie_word_embeddings"]
@@ -119,7 +143,7 @@ class Checkpoint:
         if "chat_template" in self._overrides:
             return str(self._overrides["chat_template"])
         # The tokenizer's template comes last, because it can be for text alone.
-        if (path := self.folder / "chat_template.jinja").is_file():
+        if (path := self.path("chat_template.jinja")).is_file():
             return path.read_text(encoding="utf-8")
         for name in ("chat_template.json", "processor_config.json", "tokenizer_config.json"):
             template = self.json(name).get("chat_template")
@@ -146,6 +170,10 @@ class Checkpoint:
     @property
     def shards(self) -> list[str]:
         """The names of the files that should hold the weights."""
+        if self.parts:
+            return [
+                f"{x}/{name}" for x in self.parts for name in Checkpoint(self.folder / x).shards
+            ]
         if (self.folder / WEIGHTS_FILE).exists():
             return [WEIGHTS_FILE]
         return sorted(set(self.json(WEIGHTS_INDEX).get("weight_map", {}).values())) or [

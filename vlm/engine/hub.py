@@ -45,10 +45,14 @@ def find(model: str, revision: str | None, overrides: Json | None = None) -> Che
     if _is_path(model):
         raise LoadError(f"the model {model!r} is not a folder")
     folder = _download(model, revision, _SMALL_FILES, progress=False)
-    whole = any((folder / name).exists() for name in ("tokenizer.json", "tiktoken.model"))
-    if not whole and (folder / "tokenizer_config.json").exists():
-        _download(model, folder.name, _SLOW_TOKENIZER_FILES, progress=False)
-    return Checkpoint(folder, overrides)
+    checkpoint = Checkpoint(folder, overrides)
+    if files := [f"{part}/{name}" for part in checkpoint.parts for name in _SMALL_FILES]:
+        _download(model, folder.name, files, progress=False)
+    whole = any(checkpoint.path(name).exists() for name in ("tokenizer.json", "tiktoken.model"))
+    if not whole and (settings := checkpoint.path("tokenizer_config.json")).exists():
+        beside = (settings.with_name(name).relative_to(folder) for name in _SLOW_TOKENIZER_FILES)
+        _download(model, folder.name, [path.as_posix() for path in beside], progress=False)
+    return checkpoint
 
 
 def find_head(head: str, weights: bool) -> Path:

@@ -58,28 +58,30 @@ class StoredTensors(_Listing):
     """The safetensors shards of a checkpoint. Opening them reads only their headers."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self._paths: dict[str, Path] = {}
+        self._places: dict[str, tuple[Path, str]] = {}  # each tensor's file, and its name there
         self._files: dict[Path, Any] = {}
         self._mapped = 0
         shapes: Shapes = {}
         for shard in checkpoint.shards:
             path = checkpoint.folder / shard
             if not path.is_file():
-                pickled = any(checkpoint.folder.glob("pytorch_model*.bin"))
+                pickled = any(path.parent.glob("pytorch_model*.bin"))
                 hint = "; pickled .bin weights are never loaded" if pickled else ""
                 raise LoadError(f"the weights file {path} is missing{hint}")
             file = self._open(path)
-            for name in file.keys():  # noqa: SIM118 (it is not a dict)
-                if name in self._paths:
+            part = shard.partition("/")[0]
+            for key in file.keys():  # noqa: SIM118 (it is not a dict)
+                if (name := f"{part}.{key}" if checkpoint.parts else key) in self._places:
                     raise LoadError(f"the tensor {name} is stored twice; once in {shard}")
-                self._paths[name] = path
-                shapes[name] = tuple(file.get_slice(name).get_shape())
+                self._places[name] = path, key
+                shapes[name] = tuple(file.get_slice(key).get_shape())
         super().__init__(shapes)
 
     def read(self, name: str, shape: tuple[int, ...], backend: Backend, index: Index) -> Tensor:
         if self._mapped > _MOST_MAPPED:
             self.close()
-        tensor: Tensor = self._open(self._paths[name]).get_tensor(name)  # read only below
+        path, key = self._places[name]
+        tensor: Tensor = self._open(path).get_tensor(key)  # read only below
         self._mapped += tensor.nbytes
         if tensor.dtype != backend.dtype and not {tensor.dtype, backend.dtype} <= {*_PLAIN}:
             # Converted, codes would pass for weights, or weights for codes.

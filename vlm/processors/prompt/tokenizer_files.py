@@ -25,7 +25,7 @@ _SPLIT_PATTERNS = {
 def open_tokenizer(checkpoint: Checkpoint) -> Tokenizer:
     """The tokenizer, with every added token that the checkpoint's other files list."""
     readers = {"tokenizer.json": _whole, "vocab.json": _byte_level, "tokenizer.model": _pieces}
-    path = next(filter(Path.exists, map(checkpoint.folder.joinpath, readers)), None)
+    path = next(filter(Path.exists, map(checkpoint.path, readers)), None)
     if path is None:
         raise LoadError(
             f"{checkpoint.folder} has no tokenizer.json, nor a vocab.json or a tokenizer.model"

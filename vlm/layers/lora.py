@@ -1,7 +1,7 @@
 """What LoRA adapters add to a layer, for a batch whose rows each have their own adapter."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
@@ -24,6 +24,7 @@ class LowRank:
     down: Tensor  # [ranks, inputs]
     up: Tensor  # [outputs, ranks], scaled
     owners: Tensor  # int64 [ranks]: the adapter of each, from 1
+    layer: str = ""  # its name in the checkpoint
 
     @staticmethod
     def load(weights: Weights, inputs: int, outputs: int) -> "LowRank | None":
@@ -56,7 +57,7 @@ class LowRank:
             return None
         device, dtype = weights.backend.device, weights.backend.dtype
         down, up = torch.cat(downs, -2).to(device, dtype), torch.cat(ups, -1).to(device, dtype)
-        return LowRank(down, up, torch.tensor(owners, device=device))
+        return LowRank(down, up, torch.tensor(owners, device=device), weights.prefix)
 
     @staticmethod
     def stack(parts: Sequence["LowRank | None"], heights: Sequence[int]) -> "LowRank | None":
@@ -64,6 +65,9 @@ class LowRank:
         given = [part for part in parts if part]
         if not given:
             return None
+        if all(part and part.layer == given[0].layer for part in parts) and given[0].layer:
+            # They are parts of one stored layer, and so share its ranks.
+            return replace(given[0], up=torch.cat([part.up for part in given]))
         ups = [
             F.pad(part.up, (0, 0, sum(heights[:i]), sum(heights[i + 1 :])))
             for i, part in enumerate(parts)
@@ -75,7 +79,7 @@ class LowRank:
     def padded(self, inputs: int, outputs: int) -> "LowRank":
         """Return the adapters for a layer that was padded by so many inputs and outputs."""
         up = F.pad(self.up, (0, 0, 0, outputs))
-        return LowRank(F.pad(self.down, (0, inputs)), up, self.owners)
+        return replace(self, down=F.pad(self.down, (0, inputs)), up=up)
 
     def keep(self, ranks: Tensor, adapters: Tensor | None) -> Tensor:
         """Zeroes in place, in [rows, ..., ranks], those of other adapters than the row's."""

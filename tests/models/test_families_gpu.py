@@ -3,9 +3,13 @@
 import pytest
 import torch
 
-from tests.support.families import HEARING, WRITERS, sound
+from tests.support import families, remote_code
+from tests.support.families import sound
+from tests.support.parity import film
 from tests.support.pictures import scene, user
 from tests.support.rig import Rig
+
+WRITERS, HEARING = families.WRITERS | remote_code.WRITERS, families.HEARING + remote_code.HEARING
 
 
 def conversations(name):
@@ -13,6 +17,8 @@ def conversations(name):
         media = [sound(5), sound(0.6)]
     else:
         media = [scene(420, 300), scene(70, 120, 1)]  # the second is within one block of keys
+    if name in ("minicpm_v4_5", "nvila_lite"):  # their towers treat frames unlike pictures
+        return [[user(media[0], "What?")], [user(film(), "And this?")], [user("Hello.")]]
     last = [sound(3), sound(0.6)] if name in HEARING else []
     return [[user(*media, "What differs?")], [user(media[1], "And this?")], [user(*last, "Hello.")]]
 

@@ -3,11 +3,14 @@
 import pytest
 import torch
 
+from tests.support import families, remote_code
 from tests.support.pictures import scene, user
 from tests.support.rig import Rig
 
 # Windows with two-way spans in all layers, or sliding ones; shared keys; recurrent state; chunks
 NAMES = ["gemma3", "gemma4_31b", "gemma4_e", "qwen3_5", "llama4"]
+NAMES += ["phi4mm", "minicpm_o", "nvila"]  # built-in adapters; spans of few tokens; unequal items
+WRITERS = families.WRITERS | remote_code.WRITERS
 CAT, DOG = scene(200, 150, 1), scene(150, 200, 2)
 ANSWER = {"role": "assistant", "content": "A dog."}
 CONVERSATIONS = [
@@ -25,9 +28,9 @@ def jobs(rig):
 
 
 @pytest.fixture(scope="module", params=NAMES)
-def case(request, families):
+def case(request, tmp_path_factory):
     """A family's folder, and each request's result on an engine of its own."""
-    folder = families(request.param).folder
+    folder = WRITERS[request.param](tmp_path_factory.mktemp(request.param))
     rigs = (Rig(folder, kv_tokens=256) for _ in CONVERSATIONS)
     return folder, [rig.run(jobs(rig)[i])[0] for i, rig in enumerate(rigs)]
 

@@ -20,11 +20,26 @@ SHAPES = [(31, 7), (56, 56), (300, 290), (700, 40), (61, 330), (230, 120)]
 SIZING = ["llava", "llava_next", "llava_onevision", "ministral3", "internvl", "llama4", "minicpm_v"]
 
 
-@pytest.mark.parametrize("name", SIZING)
+@pytest.mark.parametrize("name", [*SIZING, "minicpm_v4_7_moe"])
 def test_pictures_of_every_shape(families, name):
     """Each is alone in its prompt, since OneVision tiles only then."""
     for size in SHAPES:
         check(families(name), [user(scene(*size), "What?")], max_tokens=1)
+
+
+def test_minicpm_4_7_lays_pictures_and_the_newlines_after_them_on_canvases(families):
+    family = families("minicpm_v4_7_moe")
+    messages = [user(scene(300, 290), "\nAnd", scene(61, 330), film(), "\n", film(1), "What?")]
+    job = family.rig.prepare(messages)
+    ids, items = torch.tensor(job.prompt.token_ids)[None], job.prompt.items
+    config = family.oracle.config
+    kinds = (ids == config.image_token_id) + 2 * (ids == config.video_token_id)
+    sizes = [
+        torch.tensor([x.grid[1:] for x in items if x.modality == kind for _ in range(x.grid[0])])
+        for kind in ("image", "video")
+    ]
+    theirs, _ = family.oracle.model.get_rope_index(ids, kinds, *sizes)
+    assert job.prompt.positions.tolist() == theirs[:, 0].tolist()
 
 
 def test_onevision_takes_several_pictures_as_a_tile_each(families):

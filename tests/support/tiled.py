@@ -1,5 +1,7 @@
 """Tiny random checkpoints of LLaVA, Pixtral, InternVL, Llama 4, MiniCPM-V and their relatives."""
 
+from tokenizers import Tokenizer
+
 from tests.support.checkpoints import QWEN_SPECIAL, write_tokenizer
 from tests.support.tiny import COLOURS, TEXT, finish, template
 
@@ -7,6 +9,7 @@ _TEXT = {**TEXT, "hidden_size": 128, "head_dim": 128}
 _TOWER = {"hidden_size": 128, "intermediate_size": 80, "num_attention_heads": 2}
 _TOWER |= {"num_hidden_layers": 3, "image_size": 56, "patch_size": 14}
 _NESTED = {"^vision_tower.vision_model": None, "^language_model": None}
+_MARKERS = ("image_start", "image_end", "slice_start", "slice_end")
 _SQUARE = {"height": 56, "width": 56}
 
 
@@ -181,7 +184,7 @@ def write_llama4(folder):
     )
 
 
-def write_minicpm_v(folder):
+def write_minicpm_v(folder, kind="minicpmv4_6", **more):
     named = {f"{what}_token": f"<|{what}_pad|>" for what in ("image", "video")}
     for what in ("image", "slice", "image_id"):
         named |= {f"{what}_start_token": f"<{what}>", f"{what}_end_token": f"</{what}>"}
@@ -191,10 +194,12 @@ def write_minicpm_v(folder):
     text = {"model_type": "qwen3_5_text", "head_dim": 256, "full_attention_interval": 2}
     text |= {"linear_num_key_heads": 2, "linear_num_value_heads": 2}
     config = {
-        "model_type": "minicpmv4_6",
+        "model_type": kind,
         **{f"{what}_token_id": ids[f"<|{what}_pad|>"] for what in ("image", "video")},
+        **{f"{x}_id": ids[named[f"{x}_token"]] for x in _MARKERS},
+        "newline_id": Tokenizer.from_file(str(folder / "tokenizer.json")).encode("\n").ids[0],
         "insert_layer_id": 1,
-        "text_config": _TEXT | text,
+        "text_config": _TEXT | text | more,
         "vision_config": _TOWER | {"hidden_size": 144, "image_size": 98},
     }
     sizes = {"scale_resolution": 140, "max_slice_nums": 6, **COLOURS}
@@ -202,11 +207,17 @@ def write_minicpm_v(folder):
         folder,
         config,
         _chatml(image="<|image_pad|>", video="<|video_pad|>"),
-        {"^model.language_model": None, "^lm_head": None},
+        {"^model.language_model": None, "^lm_head": None, "shared_expert": None},
         preprocessor_config={"image_processor_type": "MiniCPMV4_6ImageProcessor", **sizes},
         video_preprocessor_config={"video_processor_type": "MiniCPMV4_6VideoProcessor", **sizes},
         changes={r"^(?!.*(vision|merger|linear_attn)).*norm\.weight$": lambda x: x - 1},
     )
+
+
+def write_minicpm_v4_7(folder):
+    experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+    experts |= {"model_type": "qwen3_5_moe_text", "shared_expert_intermediate_size": 64}
+    return write_minicpm_v(folder, "minicpmv4_7", **experts)
 
 
 WRITERS = {
@@ -220,4 +231,5 @@ WRITERS = {
     "internvl_6b": write_internvl_6b,
     "llama4": write_llama4,
     "minicpm_v": write_minicpm_v,
+    "minicpm_v4_7_moe": write_minicpm_v4_7,
 }

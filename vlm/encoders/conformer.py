@@ -122,7 +122,7 @@ class LocalAttention:
         return v[history.rows].mul_(shares[..., None]).sum(1).flatten(1).to(qkv.dtype)
 
 
-def _convolve(taps: Tensor, x: Tensor, history: History) -> Tensor:
+def convolve(taps: Tensor, x: Tensor, history: History) -> Tensor:
     """Apply a causal depthwise convolution, whose `taps` are [width, 1, reach]."""
     behind = x[history.rows].masked_fill_(history.missing, 0).float()
     return behind.mul_(taps[:, 0].T).sum(1).to(x.dtype)
@@ -163,7 +163,7 @@ class ConformerBlock:
             F.glu,
         )
         kernel = convolution.take("depthwise_conv1d.weight", width, 1, taps)
-        self.convolution = partial(_convolve, kernel)
+        self.convolution = partial(convolve, kernel)
         self.after_convolution = Chain(
             Norm.rms(convolution / "conv_norm", width, eps),
             activate,
@@ -171,10 +171,10 @@ class ConformerBlock:
         )
         self.norm = Norm.rms(weights / "norm_out", width, _EPS)
 
-    def __call__(self, x: Tensor, attend: Mix, convolve: Mix) -> Tensor:
+    def __call__(self, x: Tensor, attend: Mix, look_back: Mix) -> Tensor:
         x = x.add(self.first_mlp(x), alpha=self.mlp_share)
         x = x + self.after_attention(attend(self.before_attention(x), self.attention))
-        x = x + self.after_convolution(convolve(self.before_convolution(x), self.convolution))
+        x = x + self.after_convolution(look_back(self.before_convolution(x), self.convolution))
         return self.norm(x.add(self.last_mlp(x), alpha=self.mlp_share))
 
 

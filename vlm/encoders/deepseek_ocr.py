@@ -16,7 +16,8 @@ from vlm.backends.types import Angles
 from vlm.checkpoint import Json
 from vlm.encoders.block import Block, Pixels, Stack, biased_mlp
 from vlm.encoders.encoder import Chain
-from vlm.encoders.sam import Sam, attend, stretched
+from vlm.encoders.masked import attend
+from vlm.encoders.sam import Sam, stretched
 from vlm.inputs import MediaItem
 from vlm.layers.linear import Linear
 from vlm.layers.mlp import GatedMLP

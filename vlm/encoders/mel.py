@@ -28,6 +28,13 @@ def htk_filters(bins: int, size: int) -> np.ndarray:
     return _triangles(edges, size).astype(np.float32)
 
 
+def kaldi_filters(bins: int, size: int, highest: float) -> np.ndarray:
+    """Build [frequencies, bins]: triangles of height 1, whose sides are straight in mels."""
+    mels = np.log1p(np.fft.rfftfreq(size, 1 / RATE) / 700)
+    edges = np.linspace(0, np.log1p(highest / 700), bins + 2)
+    return np.asarray((1 - abs(mels[:, None] - edges[1:-1]) / edges[1]).clip(0), np.float32)
+
+
 def _triangles(edges: np.ndarray, size: int) -> np.ndarray:
     hertz = np.fft.rfftfreq(size, 1 / RATE)
     corners = np.lib.stride_tricks.sliding_window_view(edges, 3)

@@ -8,18 +8,16 @@ import torch
 import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from vlm.checkpoint import Json
 from vlm.encoders.block import Block, biased_mlp
+from vlm.encoders.masked import attend
 from vlm.layers.linear import Linear
 from vlm.layers.norm import Norm
 from vlm.layers.weights import Weights
 
 PATCH = 16
 _EPS, _WINDOW, _NECK = 1e-6, 14, 256
-# cuDNN's attention would stop to build a plan for each new batch size.
-_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class Sam:
@@ -78,12 +76,6 @@ def stretched(table: Tensor, side: int) -> Tensor:
     planes = table.permute(2, 0, 1)[None].float().contiguous()
     resized = F.interpolate(planes, (side, side), mode="bicubic", antialias=True)
     return resized[0].permute(1, 2, 0).to(table.dtype, memory_format=torch.contiguous_format)
-
-
-def attend(q: Tensor, k: Tensor, v: Tensor, scale: float, mask: Tensor | None = None) -> Tensor:
-    """Attend within each of a batch of equal sequences. All are [batch, heads, length, dim]."""
-    with sdpa_kernel(_KERNELS):
-        return F.scaled_dot_product_attention(q, k, v, mask, scale=scale)
 
 
 @dataclass(frozen=True)

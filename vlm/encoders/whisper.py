@@ -4,6 +4,7 @@ An item is at most 30 s of sound. Its grid is (1, 1, positions), with a position
 """
 
 from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -11,8 +12,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from vlm.backends import Backend
+from vlm.backends.types import AttendPacked
 from vlm.checkpoint import Json
 from vlm.encoders.block import Block, Stack, biased_mlp, slice_lengths
+from vlm.encoders.masked import BiasedAttention
 from vlm.encoders.mel import fourier_basis, slaney_filters
 from vlm.inputs import MediaItem
 from vlm.layers.linear import Linear
@@ -76,21 +79,49 @@ class WhisperTower:
         """Compute the states. Padding is left out, which equals masking it."""
         x = torch.cat([self._embed(item) for item in items])
         residual = torch.cat([self.positions[: item.grid[2]] for item in items])
-        attend = self._backend.packed_attention(slice_lengths(items))
-        x, residual = self.stack([x, residual], [attend], None)
+        x, residual = self.stack([x, residual], [self._attention(slice_lengths(items))], None)
         # Positions that do not fill an item's last token have been heard by the others.
         states = zip(items, (x + residual).split([item.grid[2] for item in items]), strict=True)
         whole = torch.cat([each[: item.tokens * self._merge] for item, each in states])
         return whole.view(-1, self._merge, self.width)
 
+    def _attention(self, lengths: np.ndarray) -> AttendPacked:
+        return self._backend.packed_attention(lengths)
+
+    def _frames(self, positions: int, samples: int) -> int:
+        return 2 * positions + 1  # the last position sees one frame of the silence that follows it
+
     def _embed(self, item: MediaItem) -> Tensor:
         assert item.data is not None
-        # The last position sees one frame of the silence that follows it.
-        x = self.mel(item.data)[: 2 * item.grid[2] + 1].to(self._backend.dtype)
+        frames = self._frames(item.grid[2], len(item.data))
+        x = self.mel(item.data)[:frames].to(self._backend.dtype)
         for convolution, stride in ((self.first, 1), (self.second, 2)):
             windows = F.pad(x, (0, 0, 1, 1)).unfold(0, 3, stride).flatten(1)
             x = self._backend.activate(convolution(windows), "gelu")
         return x[: item.grid[2]]
+
+
+class StreamingWhisperTower(WhisperTower):
+    """MiniCPM-o's variant. A position hears its own `chunk` and all before it, or at 0, all."""
+
+    def __init__(self, config: Json, merge: int, chunk: int, weights: Weights) -> None:
+        super().__init__(config, merge, weights)
+        self._chunk = chunk
+
+    @cached_property
+    def _bias(self) -> Tensor:
+        side = len(self.positions) + -len(self.positions) % 16  # kernels want aligned rows
+        chunks = np.arange(side) // self._chunk
+        bias = np.where(chunks > chunks[:, None], -np.inf, 0).astype(np.float32)
+        return self._backend.upload(bias[None]).to(self._backend.dtype)
+
+    def _attention(self, lengths: np.ndarray) -> AttendPacked:
+        if self._chunk <= 0:
+            return super()._attention(lengths)
+        return BiasedAttention(lengths.tolist(), self._bias)
+
+    def _frames(self, positions: int, samples: int) -> int:
+        return max(-(-samples // _HOP), 2 * positions - 1)  # silence only fills a first token
 
 
 def _qkv(weights: Weights, width: int) -> Linear:

@@ -20,13 +20,16 @@ from vlm.processors.families.llava import (
     OneVisionProcessor,
     template_with_bos,
 )
-from vlm.processors.families.minicpm_v import MiniCPMProcessor
+from vlm.processors.families.minicpm_o import ResampledProcessor, template_as_chat_uses_it
+from vlm.processors.families.minicpm_v import CanvasProcessor, MiniCPMProcessor
 from vlm.processors.families.ocr import GlmOcrProcessor, PaddleOcrProcessor
+from vlm.processors.families.phi4_multimodal import Phi4MultimodalProcessor, template_with_tools
 from vlm.processors.families.pixtral import LightOnProcessor, PixtralProcessor
 from vlm.processors.families.qwen2_audio import CHATML, QwenAudioProcessor, audio_template
 from vlm.processors.families.qwen_vl import QwenProcessor
 from vlm.processors.families.smolvlm import SmolProcessor
 from vlm.processors.families.stamped import GlmProcessor, Qwen3Processor
+from vlm.processors.families.vila import VilaProcessor, vila_template
 from vlm.processors.prompt.tiktoken_file import QwenTiktokenTokenizer, TiktokenTokenizer
 from vlm.processors.prompt.tokenizer import JsonTokenizer, LlamaTokenizer, Tokenizer
 from vlm.processors.prompt.tokenizer_files import named_tokens
@@ -38,8 +41,10 @@ from vlm.processors.syntax import (
     internvl,
     kimi,
     llama,
+    minicpm,
     mistral,
     paddle,
+    phi,
     qwen,
     smolvlm,
 )
@@ -94,6 +99,26 @@ _LLAMA4 = Family("Llama 4", "llama4", Llama4Processor, ("<|eot|>", "<|eom|>"), l
 _HUNYUAN = Family("Hunyuan", "hunyuan", Processor, ("<|eos|>",), hunyuan.HUNYUAN)
 _PHI = Family("Phi-3 and Phi-4", "phi", Processor, ("<|end|>", *_CHATML), PLAIN, LlamaTokenizer)
 _GLM4V = Family("GLM-4.1V", "glm4v", GlmProcessor, _GLM, glm.GLM)
+_MINICPM_V = replace(
+    _QWEN3_5, title="MiniCPM-V-4.6", recipe="minicpm_v", processor=MiniCPMProcessor
+)
+_MINICPM_O = Family(
+    "MiniCPM-o",
+    "minicpm_o",
+    ResampledProcessor,
+    (*_CHATML, "<|endoftext|>", "<|eot_id|>", "<|tts_eos|>"),
+    minicpm.MINICPM,
+    template=template_as_chat_uses_it,
+)
+_VILA = Family(
+    "VILA 1.5 and NVILA",
+    "vila",
+    VilaProcessor,
+    ("</s>", "<|eot_id|>", *_CHATML),
+    PLAIN,
+    LlamaTokenizer,
+    vila_template,
+)
 
 FAMILIES = {
     "qwen2_vl": Family("Qwen2-VL", "qwen2_vl", QwenProcessor, _CHATML, qwen.QWEN2_VL),
@@ -124,9 +149,20 @@ FAMILIES = {
     "internvl_chat": replace(_INTERNVL, title="InternVL as its makers store it"),
     "interns1": replace(_INTERNVL, title="Intern-S1"),
     "llama4": _LLAMA4,
-    "minicpmv4_6": replace(
-        _QWEN3_5, title="MiniCPM-V-4.6", recipe="minicpm_v", processor=MiniCPMProcessor
+    "phi4mm": Family(
+        "Phi-4-multimodal",
+        "phi4_multimodal",
+        Phi4MultimodalProcessor,
+        ("<|end|>",),
+        phi.PHI4,
+        template=template_with_tools,
     ),
+    "minicpmo": _MINICPM_O,
+    "minicpmv": replace(_MINICPM_O, title="MiniCPM-V 2.5 to 4.5"),
+    "minicpmv4_6": _MINICPM_V,
+    "minicpmv4_7": replace(_MINICPM_V, title="MiniCPM-V-4.7", processor=CanvasProcessor),
+    "llava_llama": _VILA,
+    "vila": replace(_VILA, title="NVILA with its remote code"),
     "idefics3": Family("SmolVLM", "smolvlm", SmolProcessor, _SMOL, smolvlm.SMOLVLM),
     "smolvlm": Family("SmolVLM2", "smolvlm", SmolProcessor, _SMOL, smolvlm.SMOLVLM),
     "deepseek_vl_v2": Family(

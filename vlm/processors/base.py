@@ -12,7 +12,7 @@ from PIL import Image
 
 from vlm.checkpoint import Checkpoint
 from vlm.errors import InvalidInput
-from vlm.inputs import MediaItem, Modality, SeenMedia
+from vlm.inputs import MediaItem, Modality, Prompt, SeenMedia
 from vlm.processors.media.pictures import LARGE, Picture
 from vlm.processors.media.video import Video
 from vlm.processors.options import MediaOptions
@@ -52,6 +52,10 @@ class Run:
     kept: np.ndarray | None = None  # bool [length]: the tokens that pruning leaves; None is all
 
 
+class Apart(str):
+    """Text of a view that is tokenized alone, and never joins the text beside it."""
+
+
 @dataclass(frozen=True)
 class View:
     """What takes the place of a template's placeholder. Its strings count as the template's."""
@@ -83,6 +87,8 @@ class Processor:
     placeholders: Mapping[Modality, str] = MappingProxyType({})
     untemplated: Collection[str] = ()  # unknown to the template: the placeholder goes as text
     label = ""  # goes before each piece of media, with {} for its index among those of its kind
+    labelled: Collection[str] = ("image", "video")  # the kinds that get it
+    separator = ""  # goes between a piece of media and each neighbouring part of its message
     tiles = False  # whether high detail runs the tower many times over
     tiles_only_alone = False  # whether several pictures in a prompt default to low detail
     sound_rate = 0.0  # tokens for a second of sound; at 0, the model is given transcripts
@@ -101,6 +107,14 @@ class Processor:
     def sound(self, wave: np.ndarray, digest: bytes) -> View:
         """`wave` is the whole recording: float32, mono, at 16 kHz."""
         raise InvalidInput("this model takes no sound")
+
+    def adapter(self, kinds: Collection[Modality]) -> int:
+        """Choose among the checkpoint's own adapters, for a prompt with these kinds of media."""
+        return 0
+
+    def positioned(self, prompt: Prompt) -> Prompt:
+        """Change a prompt's positions, where its runs' `offsets` cannot express them."""
+        return prompt
 
 
 def digest_of(content: bytes, *choices: object) -> bytes:

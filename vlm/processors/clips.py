@@ -57,7 +57,7 @@ class Clip:
         via: Size | None = None,
     ) -> LazyItem:
         """The item, whose frames are resized on the host: first to `via`, if that is given."""
-        digest = digest_of(self.video.digest, self.frames, self.times, self.size, via)
+        digest = digest_of(self.video.digest, self.frames, self.times, self.slices, self.size, via)
         grid = (self.slices, self.size[1] // patch, self.size[0] // patch)
         item = MediaItem("video", digest, self.size, grid, self.seen.tokens, self.times)
         return LazyItem(item, lambda: self.video.decode(self.frames, self.size, resample, via))

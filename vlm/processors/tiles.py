@@ -1,5 +1,6 @@
 """What the processors of models that read square tiles have in common."""
 
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -38,6 +39,14 @@ class TileProcessor(Processor):
             raise InvalidInput(f"min_pixels is {least}, but this model takes {max(areas)} at most")
         return [grid for grid, area in zip(grids, areas, strict=True) if area >= least]
 
+    def _nearest(self, size: Size, grids: list[Size]) -> Size:
+        """Of the grids nearest in shape, take the largest that the picture half fills."""
+        gaps = [abs(size[0] / size[1] - columns / rows) for columns, rows in grids]
+        least = min(gaps)
+        nearest = [grid for grid, gap in zip(grids, gaps, strict=True) if gap == least]
+        filled = [x for x in nearest if 2 * math.prod(size) > math.prod(x) * self._side**2]
+        return filled[-1] if filled else nearest[0]
+
     def _source(self, digest: bytes, count: int, load: Callable[[], np.ndarray]) -> LazyItem:
         """Make an item of `count` tiles."""
         side, patches = self._side, self._side // self._patch
@@ -56,11 +65,15 @@ class TileProcessor(Processor):
         """Resize to [height, width, 3]: by default, squash to one tile."""
         return resized(image, [size or (self._side, self._side)], self._filter)
 
-    def _cut(self, canvas: np.ndarray, image: Image.Image) -> np.ndarray:
-        """Cut a canvas into tiles, row by row. If there are several, the whole `image` follows."""
+    def _tiles(self, canvas: np.ndarray) -> np.ndarray:
+        """Cut a canvas into tiles, row by row."""
         side = self._side
         tiles = canvas.reshape(-1, side, canvas.shape[1] // side, side, 3).swapaxes(1, 2)
-        tiles = tiles.reshape(-1, side, side, 3)
+        return tiles.reshape(-1, side, side, 3)
+
+    def _cut(self, canvas: np.ndarray, image: Image.Image) -> np.ndarray:
+        """Cut a canvas into tiles. If there are several, the whole `image` follows."""
+        tiles = self._tiles(canvas)
         return np.concatenate([tiles, *[self._resized(image)[None] for _ in tiles[1:2]]])
 
 

@@ -109,7 +109,6 @@ class Features:
             if item.data is not None:
                 frames = len(item.data) // slices
                 data = item.data[first * frames : (first + count) * frames]
-            yield (
-                first,
-                replace(item, grid=(count, rows, columns), tokens=count * tokens, data=data),
-            )
+            frames = len(item.times) // slices
+            times, grid = item.times[first * frames :][: count * frames], (count, rows, columns)
+            yield first, replace(item, grid=grid, tokens=count * tokens, times=times, data=data)

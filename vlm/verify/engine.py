@@ -1,6 +1,7 @@
 """Runs one request through our engine in this process, and keeps what each stage made."""
 
 import asyncio
+import time
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass
@@ -54,7 +55,8 @@ class InProcessEngine:
         request = read_request(messages, {"max_tokens": tokens, "temperature": 0, **plain})
 
         async def build(intake: Intake) -> tuple[Draft, Job]:
-            return await intake.draft(request), await intake.prepare(request, lambda _: False)
+            draft = await intake.draft(request)
+            return draft, await intake.job(request, draft, lambda _: False, time.monotonic())
 
         with closing(self._frontend.intake(self.limits, MediaPolicy(), gpu=True)) as intake:
             draft, job = asyncio.run(build(intake))

@@ -16,8 +16,10 @@ _PAIR = rf"\s*{_NUMBER}\s*,\s*{_NUMBER}\s*"
 _FORMS = re.compile(
     r"(?P<json>\{)"
     r"|(?P<points><points?\s[^<>]{1,4000}>)(?P<caption>[^<>]{0,200})"
-    rf"|(?P<box>\({_PAIR}\)\s*,\s*\({_PAIR}\)|\[{_PAIR},{_PAIR}\]|\({_PAIR},{_PAIR}\))"
-    rf"|(?P<point>\bx\s*=\s*{_NUMBER}\s*,\s*y\s*=\s*{_NUMBER}|\[{_PAIR}\]|\({_PAIR}\))"
+    rf"|(?P<box>\({_PAIR}\)\s*,\s*\({_PAIR}\)|\[{_PAIR},{_PAIR}\]|\({_PAIR},{_PAIR}\)"
+    rf"|(?<=<box>){_NUMBER}(?: {_NUMBER}){{3}})"
+    rf"|(?P<point>\bx\s*=\s*{_NUMBER}\s*,\s*y\s*=\s*{_NUMBER}|\[{_PAIR}\]|\({_PAIR}\)"
+    rf"|(?<=<point>){_NUMBER} {_NUMBER})"
 )
 _TIME = re.compile(rf"(?<![\w.:])(?:(\d{{1,3}}):(\d\d(?:\.\d+)?)\b|({_NUMBER}) ?(?:s|seconds?)\b)")
 _CONTROL = re.compile(r"<\|\w+\|>|</?(?:ref|box|points?|answer)>|```\w*")

@@ -127,11 +127,18 @@ class Intake:
         views, built = fit() if _is_brief(conversation, parts) else await self.opener.aside(fit)
         if pruned := await self.opener.prune(parts, views, request.cache_salt):
             views, built = pruned, await self.opener.aside(partial(build, pruned))
+        adapter = adapter or self.processor.adapter({item.modality for item in built[0].items})
         return Draft(request, adapter, conversation, tools, views, *built)
 
     async def prepare(self, request: ChatRequest, held: Callable[[bytes], bool]) -> Job:
         """Builds the job. Media is decoded last, once the request is good, and not if `held`."""
-        began, draft = time.monotonic(), await self.draft(request)
+        began = time.monotonic()
+        return await self.job(request, await self.draft(request), held, began)
+
+    async def job(
+        self, request: ChatRequest, draft: Draft, held: Callable[[bytes], bool], began: float
+    ) -> Job:
+        """Builds the job from the request's draft, whose media is open already."""
         room = self.limits.max_model_len - len(draft.prompt)
         sampling = self.defaults.resolve(request.sampling, min(request.max_tokens or room, room))
         if request.grounding and not any(each.size for each in draft.media):
@@ -198,7 +205,7 @@ class Intake:
     def _prompt(self, conversation: Conversation, views: Views) -> Built:
         self._refuse_floods(conversation)
         layout = lay_out(conversation, views, self.template, self.processor)
-        prompt = build_prompt(layout, self.template)
+        prompt = self.processor.positioned(build_prompt(layout, self.template))
         if not len(prompt):
             raise InvalidInput("the messages make an empty prompt", "messages")
         return prompt, str(layout[-1])

@@ -1,4 +1,4 @@
-"""MiniCPM-V-4.6: a SigLIP that merges its patches, in front of Qwen3.5 with plain positions."""
+"""MiniCPM-V-4.6 and 4.7: a SigLIP that merges its patches, in front of Qwen3.5."""
 
 from vlm.checkpoint import Checkpoint
 from vlm.encoders.block import biased_mlp
@@ -7,11 +7,17 @@ from vlm.encoders.minicpm import MergingSiglipTower
 from vlm.errors import LoadError
 from vlm.layers.norm import Norm
 from vlm.layers.weights import Weights
-from vlm.models.families.qwen3_5_text import decoder
-
-__all__ = ["decoder", "encoders"]
+from vlm.llm.decoder import Decoder
+from vlm.models.families.qwen3_5_text import describe
 
 _FIXED = {"downsample_mode": "16x", "merger_times": 1, "drop_vision_last_layer": False}
+
+
+def decoder(checkpoint: Checkpoint, weights: Weights) -> Decoder:
+    """Build the decoder, dense or with experts."""
+    fields = checkpoint.text_config
+    config = describe(fields, "moe" in fields.get("model_type", ""))
+    return Decoder(config, weights.either("model.language_model", "model"), weights / "lm_head")
 
 
 def encoders(checkpoint: Checkpoint, weights: Weights, width: int) -> Encoders:

@@ -15,7 +15,7 @@ from vlm.checkpoint import Checkpoint
 from vlm.config import Quantization
 from vlm.encoders.encoder import Encoders
 from vlm.errors import LoadError
-from vlm.layers.weights import TensorSource, Weights
+from vlm.layers.weights import Adapter, TensorSource, Weights
 from vlm.llm.decoder import Decoder
 from vlm.llm.drafts import DraftHead, NextN
 from vlm.models.families import eagle
@@ -94,9 +94,8 @@ def outline(
         model = _build(checkpoint, packed or source, backend, additions, stored is None)
     source.check_all_taken()
     halved = model.decoder.stored_layers.prefix if fp8 else ()
-    size = (
-        packed.size if packed else sum(n >> x.startswith(halved) for x, n in source.taken.items())
-    )
+    sizes = (n >> (x.startswith(halved) and ".lora_" not in x) for x, n in source.taken.items())
+    size = packed.size if packed else sum(sizes)
     if head := additions.eagle:
         with _naming(f"the draft model in {head.folder}"), _JoinShapes():
             source = Audit(None if stored is None else StoredTensors(head).shapes)
@@ -165,9 +164,17 @@ def _build(
     recipe = import_module(f"vlm.models.families.{family_of(checkpoint).recipe}")
     # A text model has no encoders.
     build_encoders: Callable[..., Encoders] = getattr(recipe, "encoders", lambda *_: {})
+    find_adapters = getattr(recipe, "adapters", lambda *_: ())  # those stored in the checkpoint
     adapters, tuned = [adapter.unused() for adapter in additions.adapters], {}
     try:
-        decoder: Decoder = recipe.decoder(checkpoint, Weights(source, backend, adapters=adapters))
+        own: Sequence[Adapter] = find_adapters(checkpoint, Weights(source, backend))
+        if own and adapters:
+            raise LoadError(
+                "this model has adapters built in, and each request's media chooses among them; "
+                "it takes no others, so leave out --lora"
+            )
+        weights = Weights(source, backend, adapters=own or adapters)
+        decoder: Decoder = recipe.decoder(checkpoint, weights)
         encoders = build_encoders(checkpoint, Weights(source, backend), decoder.config.width)
     except KeyError as error:
         raise LoadError(f"the config files in {checkpoint.folder} lack {error}") from None
@@ -177,7 +184,7 @@ def _build(
             tuned[number] = build_encoders(checkpoint, merged, decoder.config.width)
         adapter.check_all_taken()
     head = _nextn(decoder, Weights(source, backend), additions.nextn, random)
-    return Model(decoder, encoders, len(adapters), tuned, head)
+    return Model(decoder, encoders, len(weights.adapters), tuned, head)
 
 
 def _nextn(decoder: Decoder, root: Weights, wanted: bool, random: bool) -> DraftHead | None:

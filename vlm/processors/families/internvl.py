@@ -1,6 +1,5 @@
 """InternVL stretches a picture over the grid of tiles that is nearest to its shape."""
 
-import math
 from collections.abc import Mapping
 
 import numpy as np
@@ -8,7 +7,7 @@ import numpy as np
 from vlm.checkpoint import Checkpoint, Json
 from vlm.grids import tile_and_patch
 from vlm.inputs import Modality, SeenMedia
-from vlm.processors.base import Room, Run, Size, View, decoded_for, digest_of
+from vlm.processors.base import Room, Run, View, decoded_for, digest_of
 from vlm.processors.clips import VideoRules
 from vlm.processors.media.pictures import Picture
 from vlm.processors.media.video import Video
@@ -71,10 +70,3 @@ class InternVLProcessor(TileProcessor):
             run = Run(source, _FILL, self._tokens, i * self._tokens)
             layout += [f"Frame{i + 1}: {_OPEN}", run, _CLOSE, "\n"]
         return View([*layout[:-1], self._after], clip.seen)
-
-    def _nearest(self, size: Size, grids: list[Size]) -> Size:
-        """Of the grids nearest in shape, take the largest that the picture half fills."""
-        gaps = [abs(size[0] / size[1] - columns / rows) for columns, rows in grids]
-        nearest = [grid for grid, gap in zip(grids, gaps, strict=True) if gap == min(gaps)]
-        filled = [x for x in nearest if 2 * math.prod(size) > math.prod(x) * self._side**2]
-        return filled[-1] if filled else nearest[0]

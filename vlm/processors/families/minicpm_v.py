@@ -2,13 +2,15 @@
 
 import math
 from collections.abc import Mapping
+from itertools import pairwise, product, takewhile
 
 import numpy as np
+from msgspec.structs import replace
 from PIL import Image
 
 from vlm.checkpoint import Checkpoint
 from vlm.errors import InvalidInput
-from vlm.inputs import MediaItem, Modality, SeenMedia
+from vlm.inputs import MediaItem, Modality, Prompt, SeenMedia, Span
 from vlm.processors.base import (
     LazyItem,
     Processor,
@@ -20,7 +22,7 @@ from vlm.processors.base import (
     digest_of,
     still_frames,
 )
-from vlm.processors.clips import VideoRules, plan
+from vlm.processors.clips import Clip, Sizer, VideoRules, plan
 from vlm.processors.families.qwen_vl import fit
 from vlm.processors.media.pictures import Picture
 from vlm.processors.media.resize import resized
@@ -39,7 +41,7 @@ class MiniCPMProcessor(Processor):
     def __init__(self, checkpoint: Checkpoint) -> None:
         config = checkpoint.image_config
         self._patch: int = config.get("patch_size", 14)
-        self._unit = 4 * self._patch
+        self._unit: int = 4 * self._patch
         self._side: int = config.get("scale_resolution", 448)
         self._most: int = config.get("max_slice_nums", 9) if config.get("slice_mode", True) else 1
         if config.get("use_image_id", True):
@@ -50,9 +52,8 @@ class MiniCPMProcessor(Processor):
         whole, fill = self._whole(picture.size, options), self.placeholders["image"]
         item = self._item(digest_of(picture.digest, whole), whole, 1)
         run = Run(LazyItem(item, lambda: still_frames(picture, whole)), fill, item.tokens)
-        layout: list[str | Run] = ["<image>", run, "</image>"]
         (columns, rows), size = self._slices(picture.size, options)
-        count, tokens = columns * rows, math.prod(size) // self._unit**2
+        count, tokens = columns * rows, self._tokens(size)
         canvas = (columns * size[0], rows * size[1]) if count else whole
         if math.prod(canvas) < (least := options.get("min_pixels") or 0):
             raise InvalidInput(
@@ -67,9 +68,8 @@ class MiniCPMProcessor(Processor):
         source = LazyItem(
             self._item(digest_of(picture.digest, size, columns, rows), size, count), load
         )
-        for i in range(count):
-            opening = "\n<slice>" if i and i % columns == 0 else "<slice>"
-            layout += [opening, Run(source, fill, tokens, i * tokens), "</slice>"]
+        slices = [Run(source, fill, tokens, i * tokens) for i in range(count)]
+        layout = [*self._rows([run], 1, "image"), *self._grid(slices, columns)]
         return View(layout, SeenMedia("image", item.tokens + count * tokens, picture.size, canvas))
 
     def video(self, video: Video, options: MediaOptions, room: Room) -> View:
@@ -77,17 +77,34 @@ class MiniCPMProcessor(Processor):
         size = self._whole(video.size, options)
         if math.prod(size) < (least := options.get("min_pixels") or 0):
             raise InvalidInput(f"min_pixels is {least}, but a frame has {math.prod(size)}")
-        tokens = math.prod(size) // self._unit**2
-        clip = plan(video, options, room, _RULES, lambda _: (size, tokens))
+        tokens = self._tokens(size)
+        clip = self._clip(video, options, room, lambda _: (size, tokens))
         source, fill = clip.source(self._patch), self.placeholders["video"]
+        runs = [Run(source, fill, tokens, i * tokens) for i in range(clip.slices)]
+        return View(self._frames(runs), clip.seen)
+
+    def _tokens(self, size: Size) -> int:
+        return math.prod(size) // self._unit**2
+
+    def _clip(self, video: Video, options: MediaOptions, room: Room, sizer: Sizer) -> Clip:
+        return plan(video, options, room, _RULES, sizer)
+
+    def _grid(self, runs: list[Run], columns: int) -> list[str | Run]:
+        return self._rows(runs, columns, "slice")
+
+    def _frames(self, runs: list[Run]) -> list[str | Run]:
+        return self._rows(runs, len(runs), "image")
+
+    def _rows(self, runs: list[Run], columns: int, tag: str) -> list[str | Run]:
+        """Put each run between tags, with a newline between rows."""
         layout: list[str | Run] = []
-        for i in range(clip.slices):
-            layout += ["<image>", Run(source, fill, tokens, i * tokens), "</image>"]
-        return View(layout, clip.seen)
+        for i, run in enumerate(runs):
+            layout += ["\n" * (i > 0 and i % columns == 0) + f"<{tag}>", run, f"</{tag}>"]
+        return layout
 
     def _item(self, digest: bytes, size: Size, count: int) -> MediaItem:
         grid = (count, size[1] // self._patch, size[0] // self._patch)
-        return MediaItem("image", digest, size, grid, count * math.prod(size) // self._unit**2)
+        return MediaItem("image", digest, size, grid, count * self._tokens(size))
 
     def _whole(self, size: Size, options: MediaOptions) -> Size:
         view, most = self._view(*size), options.get("max_pixels")
@@ -117,3 +134,50 @@ class MiniCPMProcessor(Processor):
             if math.prod(grid) * math.prod(view) <= most:
                 return grid, view
         return (0, 0), (0, 0)
+
+
+class CanvasProcessor(MiniCPMProcessor):
+    """For MiniCPM-V-4.7, whose M-RoPE lays a picture and its slices over one canvas."""
+
+    labelled = ("image",)
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        super().__init__(checkpoint)
+        config = checkpoint.config
+        self._slice, self._newline = config["slice_start_id"], config["newline_id"]
+
+    def positioned(self, prompt: Prompt) -> Prompt:
+        """Give each picture or frame a canvas, which the text then goes on from."""
+        ids, canvases = prompt.token_ids, list[list[Span]]()
+        for span in prompt.spans:
+            if ids[span.start - 1] != self._slice:
+                canvases.append([])
+            canvases[-1].append(span)
+        parts, at, position = [], 0, 0
+        for spans in canvases:
+            text = spans[0].start - 1 - at
+            parts.append(np.tile(position + np.arange(text), (3, 1)))
+            offsets, at = self._canvas(prompt, spans), spans[-1].end + 1
+            # The newlines that follow a canvas lie at its corner.
+            newlines = len([*takewhile(lambda token: token == self._newline, ids[at:])])
+            parts.append((position + text + np.pad(offsets, ((0, 0), (0, newlines)))).clip(0))
+            at, position = at + newlines, position + text + int(offsets.max()) + 1
+        parts.append(np.tile(position + np.arange(len(ids) - at), (3, 1)))
+        return replace(prompt, positions=np.concatenate(parts, axis=1))
+
+    def _canvas(self, prompt: Prompt, spans: list[Span]) -> np.ndarray:
+        """Make [3, tokens]: the places of a canvas's runs and markers, from its corner."""
+        slices = spans[1:]
+        sizes = [[side // 4 for side in prompt.items[span.item].grid[1:]] for span in spans]
+        own, (down, across) = sizes[0], sizes[-1]
+        # A newline makes the gap between two rows one token longer.
+        rows = 1 + sum(after.start - before.end > 2 for before, after in pairwise(slices))
+        columns = max(len(slices) // rows, 1)
+        height, width = rows * down, columns * across
+        stretched = np.linspace(0, height - 1, own[0]), np.linspace(0, width - 1, own[1])
+        places = [(-1, -1), *product(*map(np.rint, stretched)), (height, width)]
+        for i in range(len(slices)):
+            top, left = i // columns * down, i % columns * across
+            cells = [*product(range(top, top + down), range(left, left + across))]
+            places += [(top - 1, width)] * (i > 0 and not left) + [cells[0], *cells, cells[-1]]
+        return np.pad(np.array(places, np.int64).T, ((1, 0), (0, 0)))

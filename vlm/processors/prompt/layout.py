@@ -1,4 +1,4 @@
-"""Builds a Prompt from messages and their media's views. Positions are computed only here."""
+"""Builds a Prompt from messages and their media's views. It gives every token its position."""
 
 import re
 from collections import Counter
@@ -12,7 +12,7 @@ import numpy as np
 
 from vlm.errors import InvalidInput
 from vlm.inputs import Modality, Prompt, Span
-from vlm.processors.base import LazyItem, Processor, Run, View
+from vlm.processors.base import Apart, LazyItem, Processor, Run, View
 from vlm.processors.messages import Conversation, Markup, MediaPart, Message
 from vlm.processors.prompt.template import Template
 
@@ -52,7 +52,8 @@ def lay_out(
 
     messages = _as_template_takes(conversation.messages, template)
     turns = [
-        {**_protected(each.fields, template), "role": each.role, "content": list(content(each))}
+        _protected(each.fields, template)
+        | {"role": each.role, "content": _separated([*content(each)], processor)}
         for each in messages
     ]
     if conversation.continues:
@@ -80,7 +81,8 @@ def lay_out(
     layout: Layout = [pieces[0]]
     earlier = Counter[str]()
     for (_, view), text in zip(shown, pieces[2::2], strict=True):
-        layout += [processor.label.format(earlier[view.seen.kind]), *view.layout, text]
+        label = processor.label if view.seen.kind in processor.labelled else ""
+        layout += [label.format(earlier[view.seen.kind]), *view.layout, text]
         earlier[view.seen.kind] += 1
     return layout
 
@@ -127,11 +129,22 @@ def _spans(run: Run, start: int, item: int) -> Iterator[Span]:
 
 def _joined(layout: Layout) -> Iterator[str | Run]:
     """Neighbouring strings are tokenized as one, since a token may cross from one to the next."""
-    for is_text, group in groupby(layout, lambda piece: isinstance(piece, str)):
+    for is_text, group in groupby(layout, lambda piece: not isinstance(piece, Run | Apart)):
         if is_text:
             yield "".join(map(str, group))
         else:
             yield from group
+
+
+def _separated(parts: list[dict[str, str]], processor: Processor) -> list[dict[str, str]]:
+    if not processor.separator:
+        return parts
+    joined, placeholders = parts[:1], processor.placeholders.values()
+    for pair in pairwise(parts):
+        if any(part["type"] != "text" or part["text"] in placeholders for part in pair):
+            joined.append(_text(processor.separator))
+        joined.append(pair[1])
+    return joined
 
 
 def _as_template_takes(messages: list[Message], template: Template) -> list[Message]:

@@ -16,6 +16,7 @@ PUBLISHED_SIZES = {
     "qwen3_moe": HEADS,
     "glm4_moe": HEADS,
     "deepseek_v3": {**LATENT, "num_attention_heads": 16, "num_key_value_heads": 16},
+    "gpt_oss": {"head_dim": 64, "num_attention_heads": 16},
     "phi3": {"hidden_size": 4 * 96, "partial_rotary_factor": 24 / 96},
     "phimoe": {"hidden_size": 4 * 128, "partial_rotary_factor": 24 / 128},
 }

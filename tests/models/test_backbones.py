@@ -88,6 +88,9 @@ def test_prompt_logits_and_greedy_tokens(folders, kind):
         ("qwen2_moe", {"use_sliding_window": True, "sliding_window": 9}),
         ("qwen3_moe", {"use_sliding_window": True, "sliding_window": 9}),
         ("phi3", {"sliding_window": 21}),
+        ("gpt_oss", {"sliding_window": 13}),
+        ("gpt_oss", {"swiglu_limit": 7.0}),
+        ("gpt_oss", {"rope_scaling": YARN}),
         ("phimoe", {"router_jitter_noise": 0.01}),
         ("gemma4_text", {"num_kv_shared_layers": 3}),
         ("deepseek_v2", {"topk_method": "greedy"}),
@@ -105,7 +108,16 @@ def test_an_option_shows_and_is_followed(folders, tmp_path, kind, fault):
 
 @pytest.mark.parametrize(
     "kind",
-    ["qwen2", "qwen2_moe", "glm4_moe", "deepseek_v3", "gemma3_text", "gemma4_text", "phimoe"],
+    [
+        "qwen2",
+        "qwen2_moe",
+        "glm4_moe",
+        "deepseek_v3",
+        "gemma3_text",
+        "gemma4_text",
+        "phimoe",
+        "gpt_oss",
+    ],
 )
 def test_the_layout_that_transformers_saves(folders, tmp_path, kind):
     """It has `rope_parameters`, `layer_types` and fused experts."""
@@ -185,7 +197,9 @@ def test_what_cannot_be_run_is_refused_by_name(tmp_path, kind, fields, named):
         decoder_of(write_config(tmp_path, kind, **fields))
 
 
-@pytest.mark.parametrize("kind", ["mistral", "gemma3_text", "gemma4_text", "qwen3_5_text"])
+@pytest.mark.parametrize(
+    "kind", ["mistral", "gemma3_text", "gemma4_text", "qwen3_5_text", "gpt_oss"]
+)
 @pytest.mark.parametrize("draft", [None, "ngram"])
 def test_cache_groups_under_pressure(folders, kind, draft, monkeypatch):
     """Pools so small that pages and snapshots are reused, in graphs' layouts, with preemption."""

@@ -52,7 +52,7 @@ def our_pixels(name, rig, items):
     }
 
 
-@pytest.mark.parametrize("name", WRITERS)
+@pytest.mark.parametrize("name", [x for x in WRITERS if x != "unlimited_ocr"])
 def test_prompt_pixels_and_logits(families, name):
     """DeepSeek gets tiles in two rows, and a picture that needs none. Steps cut through spans."""
     family, pictures = families(name), [page(700, 1040), scene(300, 20)]
@@ -89,9 +89,9 @@ def test_the_gpu_is_as_close_to_float32_as_the_cpus_bfloat16(families, name):
     assert result.logits.isfinite().all() and len(set(result.tokens)) == 60
 
 
-@pytest.mark.parametrize("name", ["deepseek_ocr", "deepseek_ocr2"])
+@pytest.mark.parametrize("name", ["deepseek_ocr", "deepseek_ocr2", "unlimited_ocr"])
 def test_tiles_are_chosen_as_transformers_chooses_them(families, name):
-    side, most = (640, 9) if name == "deepseek_ocr" else (768, 6)
+    side, most = {"deepseek_ocr": (640, 9), "deepseek_ocr2": (768, 6)}.get(name, (640, 32))
     choose = transformers.models.deepseek_ocr2.image_processing_deepseek_ocr2
     processor = families(name).rig.frontend.processor
     for width in (769, 905, 1224, 1700, 2500, 9000):
@@ -143,7 +143,9 @@ def test_the_ban_is_what_brute_force_gives(families, options):
         assert bool(changed) == bool(size)
 
 
-@pytest.mark.parametrize("name", ["DeepSeek-OCR", "DeepSeek-OCR-2", "GLM-OCR", "PaddleOCR-VL-1.5"])
+@pytest.mark.parametrize(
+    "name", ["DeepSeek-OCR", "DeepSeek-OCR-2", "Unlimited-OCR", "GLM-OCR", "PaddleOCR-VL-1.5"]
+)
 def test_a_recipe_takes_exactly_the_published_tensors(shared, name):
     shapes = listed_tensors(folder := shared / "checkpoints" / name)
     unused = r"model\.embeddings\.patch_embedding.*1024|layers\.16\..*GLM|(packing_|model\.head\.)"

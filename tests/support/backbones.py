@@ -116,6 +116,15 @@ BACKBONES = {
         "attention_bias": True,
         "lm_head_bias": True,
     },
+    "gpt_oss": {
+        "head_dim": 32,
+        "intermediate_size": 96,  # square, as published, so that only values show a transpose
+        "num_local_experts": 6,
+        "num_experts_per_tok": 3,
+        "sliding_window": 12,
+        "swiglu_limit": 1.5,
+        "rope_scaling": {**YARN, "truncate": False},
+    },
     "glm4_moe": {**EXPERTS, "head_dim": 32, "attention_bias": True, "use_qk_norm": True},
     "deepseek_v2": {
         **EXPERTS,
@@ -162,6 +171,8 @@ def sharpen_experts(folder):
                 tensor.normal_(0, 0.2)
             elif name.endswith(("layer_scalar", "router.scale", "per_expert_scale")):
                 tensor.uniform_(0.6, 1.4)
+            elif name.endswith("sinks"):
+                tensor.normal_(2, 2)
             elif ".experts." in name:
                 tensor.normal_(0, 1.5 * tensor.shape[-1] ** -0.5)
 

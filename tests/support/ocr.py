@@ -12,6 +12,7 @@ from vlm.checkpoint import Checkpoint
 BOS, EOS = "<bos>", "<eos>"
 MARKUP = ["<|ref|>", "<|/ref|>", "<|det|>", "<|/det|>", "<|grounding|>", "<td>", "</td>"]
 DEEPSEEK_TEXT = TEXT | EXPERTS | {"num_key_value_heads": 2, "norm_topk_prob": False}
+REPLY_WINDOW = 3
 SAM = {"width": 32, "heads": 2, "layers": 2, "global_attn_indexes": [1]}
 
 
@@ -60,7 +61,7 @@ def write_paddleocr_vl(folder):
     return finish(folder, config, chat, preprocessor_config=images)
 
 
-def write_deepseek_ocr(folder, second=False):
+def write_deepseek_ocr(folder, second=False, **changes):
     ids = write_tokenizer(folder, [BOS, EOS, "<image>", *MARKUP], bos_token=BOS, eos_token=EOS)
     clip = {"width": 64, "heads": 1, "layers": 2, "image_size": 224, "patch_size": 14}
     qwen = {"dim": 256, "layers": 2, "intermediate_size": 80}
@@ -73,7 +74,7 @@ def write_deepseek_ocr(folder, second=False):
         "vision_config": {"width": parts},
         "image_token_id": ids["<image>"],
     }
-    finish(folder, config, "")
+    finish(folder, config | changes, "")
     (folder / "chat_template.jinja").unlink()
     tensors = load_file(folder / "model.safetensors")
     for name in [name for name in tensors if "rel_pos" in name]:
@@ -82,11 +83,17 @@ def write_deepseek_ocr(folder, second=False):
     return folder
 
 
+def write_unlimited_ocr(folder):
+    fields = {"model_type": "unlimited-ocr", "architectures": ["UnlimitedOCRForCausalLM"]}
+    return write_deepseek_ocr(folder, sliding_window=REPLY_WINDOW, **fields)
+
+
 WRITERS = {
     "glm_ocr": write_glm_ocr,
     "paddleocr_vl": write_paddleocr_vl,
     "deepseek_ocr": write_deepseek_ocr,
     "deepseek_ocr2": lambda folder: write_deepseek_ocr(folder, second=True),
+    "unlimited_ocr": write_unlimited_ocr,
 }
 
 
@@ -94,16 +101,17 @@ def oracle_and_processor(name, folder):
     """transformers reads DeepSeek's tensors, but only beside a config of its own."""
     import transformers
 
-    if not name.startswith("deepseek"):
+    if not name.startswith(("deepseek", "unlimited")):
         return load_oracle(folder), transformers.AutoProcessor.from_pretrained(folder)
     sam = {"hidden_size": 32, "num_attention_heads": 2, "num_hidden_layers": 2, "mlp_dim": 128}
     reader = {"num_hidden_layers": 2}
     text = DEEPSEEK_TEXT | {"mlp_layer_types": ["dense", "sparse"]}
     tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
-    if name == "deepseek_ocr":
-        kind, text["sliding_window"] = "unlimited_ocr", 4096  # longer than any reply
+    if name != "deepseek_ocr2":
+        kind, unlimited = "unlimited_ocr", name == "unlimited_ocr"
+        text["sliding_window"] = REPLY_WINDOW if unlimited else 4096  # longer than any reply
         reader |= {"hidden_size": 64, "num_attention_heads": 1, "intermediate_size": 256}
-        images = transformers.UnlimitedOcrImageProcessor(max_patches=9)
+        images = transformers.UnlimitedOcrImageProcessor(**{} if unlimited else {"max_patches": 9})
         processor = transformers.UnlimitedOcrProcessor(images, tokenizer)
     else:
         kind = "deepseek_ocr2"
@@ -118,7 +126,7 @@ def oracle_and_processor(name, folder):
         "text_config": text,
         "vision_config": {"sam_config": sam, "encoder_config": reader},
     }
-    (target := folder / kind).mkdir()
+    (target := folder / kind).mkdir(exist_ok=True)
     write_json(target / "config.json", config)
     shutil.copy(folder / "model.safetensors", target)
     return load_oracle(target), processor

@@ -37,6 +37,7 @@ from vlm.processors.syntax import (
     deepseek,
     gemma,
     glm,
+    gpt_oss,
     hunyuan,
     internvl,
     kimi,
@@ -119,6 +120,14 @@ _VILA = Family(
     LlamaTokenizer,
     vila_template,
 )
+_DEEPSEEK_OCR = Family(
+    "DeepSeek-OCR",
+    "deepseek_ocr",
+    DeepseekOcrProcessor,
+    (),
+    deepseek.DEEPSEEK_OCR,
+    template=ocr_template,
+)
 
 FAMILIES = {
     "qwen2_vl": Family("Qwen2-VL", "qwen2_vl", QwenProcessor, _CHATML, qwen.QWEN2_VL),
@@ -165,14 +174,8 @@ FAMILIES = {
     "vila": replace(_VILA, title="NVILA with its remote code"),
     "idefics3": Family("SmolVLM", "smolvlm", SmolProcessor, _SMOL, smolvlm.SMOLVLM),
     "smolvlm": Family("SmolVLM2", "smolvlm", SmolProcessor, _SMOL, smolvlm.SMOLVLM),
-    "deepseek_vl_v2": Family(
-        "DeepSeek-OCR",
-        "deepseek_ocr",
-        DeepseekOcrProcessor,
-        (),
-        deepseek.DEEPSEEK_OCR,
-        template=ocr_template,
-    ),
+    "deepseek_vl_v2": _DEEPSEEK_OCR,
+    "unlimited-ocr": replace(_DEEPSEEK_OCR, title="Unlimited-OCR", syntax=deepseek.UNLIMITED_OCR),
     "glm_ocr": Family("GLM-OCR", "glm_ocr", GlmOcrProcessor, _GLM, glm.GLM_OCR),
     "paddleocr_vl": Family(
         "PaddleOCR-VL", "paddleocr_vl", PaddleOcrProcessor, (), paddle.PADDLE_OCR, LlamaTokenizer
@@ -209,6 +212,7 @@ FAMILIES = {
         "Gemma 4 text", "gemma4_text", Processor, ("<turn|>", "<|tool_response>"), gemma.GEMMA4
     ),
     "glm4_moe": Family("GLM-4-MoE", "backbones", Processor, _GLM, glm.GLM),
+    "gpt_oss": Family("GPT-OSS", "gpt_oss", Processor, ("<|return|>", "<|call|>"), gpt_oss.GPT_OSS),
     "hunyuan_v1_dense": _HUNYUAN,
     "hunyuan_v1_moe": replace(_HUNYUAN, title="Hunyuan-MoE"),
     "hunyuan": replace(_HUNYUAN, title="Hunyuan-A13B as first published"),

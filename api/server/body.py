@@ -30,10 +30,14 @@ async def sized(values: int, work: Callable[[], Result]) -> Result:
 
 async def parse(text: bytes, depth: int) -> tuple[Json, int]:
     """Returns a JSON object, and about how many values it holds."""
-    if len(text) > _BLOCK:
-        values = await asyncio.to_thread(_count_values, text)
-    else:
+    if len(text) <= _BLOCK:
         values = 1 + len(places(text, b",", _LOOP_VALUES))
+    else:
+        values = _LOOP_VALUES
+        if len(text) <= 16 * _BLOCK:  # a photo's body has few, which are found in no time
+            values = sum(len(places(text, mark, _LOOP_VALUES)) for mark in (b",", b"[", b"{"))
+        if values >= _LOOP_VALUES:
+            values = await asyncio.to_thread(_count_values, text)
     if values > _MOST_VALUES:
         raise InvalidInput(f"the body has over {_MOST_VALUES} commas and brackets; send less")
     return await sized(values, partial(_parse, text, depth)), values

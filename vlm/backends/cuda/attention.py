@@ -7,6 +7,9 @@ from torch import Tensor
 
 from vlm.backends.types import AttendPaged, PagedLayout
 
+# So few, as in a follow-up question, fill the card only if their keys are split among its cores.
+_FEW_ROWS = 64
+
 
 class Kernel(Protocol):
     """Paged attention for sequences that all decode, or all prefill."""
@@ -19,7 +22,7 @@ class Kernel(Protocol):
 
 
 class SplitPaged:
-    """Paged attention. `causal`, if given, takes prefills without key ranges or gaps."""
+    """Paged attention. `causal`, if given, takes longer prefills with no ranges or gaps."""
 
     def __init__(self, decode: Kernel, prefill: Kernel, causal: Kernel | None = None) -> None:
         self._decode, self._ranged, self._causal = decode, prefill, causal or prefill
@@ -32,7 +35,8 @@ class SplitPaged:
         if self._prefills:
             part = _part(layout, layout.decodes, len(layout.lengths))
             plain = part.key_ranges is None and (part.gaps is None or not np.diff(part.gaps).any())
-            self._prefill = self._causal if plain else self._ranged
+            many = part.row_bounds[-1] > _FEW_ROWS
+            self._prefill = self._causal if plain and many else self._ranged
             self._prefill.plan(part)
         return self._attend
 

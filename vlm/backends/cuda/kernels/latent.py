@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from vlm.backends.cuda.kernels.card import Card
+from vlm.backends.cuda.kernels.overlap import overlaps, wait_for_inputs
 from vlm.backends.cuda.kernels.packed import row_blocks
 from vlm.backends.cuda.kernels.softmax import (
     LOG2_E,
@@ -40,6 +41,7 @@ def _attend(
     KEYS: tl.constexpr,
 ) -> None:
     """As in `paged`, but with one KV head, whose latents are read once as both keys and values."""
+    wait_for_inputs()
     block = table + 5 * tl.program_id(0)
     first_row, tokens, length = tl.load(block), tl.load(block + 1), tl.load(block + 2)
     pages, first_pair = table + 5 * count + tl.load(block + 3), tl.load(block + 4)
@@ -118,6 +120,7 @@ class TritonLatent:
             *(self._page_size, self._rows, KEYS),
             num_warps=self._rows // 4,
             num_stages=2,
+            launch_pdl=overlaps(),
         )
         if logsums is not None:
             merge_splits(parts, logsums)(out)

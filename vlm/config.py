@@ -10,6 +10,7 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from vlm.errors import InvalidInput, LoadError
+from vlm.layout import Layout
 from vlm.validate import validate
 
 DType = Literal["auto", "bfloat16", "float16", "float32"]
@@ -41,6 +42,12 @@ class EngineOptions(TypedDict, total=False):
     max_memory: str | int | None  # a size, or a share of the device's, as "90%"
     random_weights: bool
     tensor_parallel: Annotated[int, Meta(ge=1, le=64)] | None
+    pipeline_parallel: Annotated[int, Meta(ge=1, le=64)] | None
+    data_parallel: Annotated[int, Meta(ge=1, le=256)] | None
+    expert_parallel: bool
+    overlap_experts: bool
+    fuse_all_reduce: bool
+    ray: str | None  # "auto" or HOST:PORT: the cluster to place the ranks on
     draft_model: Any  # "ngram", "nextn", or an EAGLE3 head's hub id or folder
     lora: Mapping[str, Any] | None  # by name, each adapter's hub id or folder
     chat_template: Any  # a Jinja file, or its text
@@ -81,6 +88,8 @@ class Tuning(Struct, frozen=True):
     state_slots: int | None = None
     feature_tokens: int | None = None
     least_accepted: float = 0.5  # drafts in a round, on average, below which a sequence rests
+    # For one step, which a large picture on a slow CPU can come near
+    hung_seconds: float = 300
 
 
 class EngineConfig(Struct, frozen=True):
@@ -99,6 +108,12 @@ class EngineConfig(Struct, frozen=True):
     memory_share: float | None = None  # of the device's, until `on_device` makes bytes of it
     random_weights: bool = False
     tensor_parallel: int = 1
+    pipeline_parallel: int = 1
+    data_parallel: int = 1
+    expert_parallel: bool = False
+    overlap_experts: bool = False
+    fuse_all_reduce: bool = False
+    ray: str | None = None
     draft_model: str | None = None
     lora: dict[str, str] = {}  # in the order of the adapters' numbers, which start at 1
     overrides: dict[str, Any] = {}  # the Overrides, and the text of any "chat_template"
@@ -113,6 +128,12 @@ class EngineConfig(Struct, frozen=True):
     def eagle(self) -> str | None:
         """The draft model, if it has a checkpoint of its own."""
         return None if self.draft_model in ("ngram", "nextn") else self.draft_model
+
+    @property
+    def layout(self) -> Layout:
+        """How the model's ranks are arranged."""
+        sizes = self.tensor_parallel, self.pipeline_parallel, self.data_parallel
+        return Layout(*sizes, self.expert_parallel)
 
     def on_device(self, memory: int) -> "EngineConfig":
         """Returns these settings for a device with so many bytes in all."""
@@ -143,7 +164,41 @@ def engine_config(model: str | os.PathLike[str] | None, options: EngineOptions) 
     fields["media_limits"] = {
         limit: fields.pop(name) for name, limit in _MEDIA_LIMITS.items() if name in fields
     }
-    return EngineConfig(None if model is None else os.fspath(model), **fields)
+    config = EngineConfig(None if model is None else os.fspath(model), **fields)
+    check_ranks(config)
+    return config
+
+
+def check_ranks(config: EngineConfig) -> None:
+    """Refuses the parallel options that do not go together, whatever the model."""
+    layout = config.layout
+    if layout.experts and layout.tensor == layout.data == 1:
+        raise LoadError(
+            "expert_parallel spreads the experts over the ranks of tensor_parallel and "
+            "data_parallel, so one of those must be above 1"
+        )
+    if config.overlap_experts and not layout.lockstep:
+        raise LoadError("overlap_experts needs expert_parallel, and data_parallel above 1")
+    if config.fuse_all_reduce and layout.tensor == 1:
+        raise LoadError("fuse_all_reduce needs tensor_parallel above 1")
+    if layout.pipeline > 1 and config.draft_model not in (None, "ngram"):
+        raise LoadError(
+            "pipeline_parallel does not combine with a draft head, whose drafts would be made on "
+            "the last stage and needed on the first; draft_model can be ngram"
+        )
+    if config.ray is not None:
+        check_cluster(config.ray, config.device)
+
+
+def check_cluster(address: str, device: str, local: str | None = None) -> None:
+    """Refuses a Ray cluster's address that cannot be one. `local` is a further word to allow."""
+    if ":" in device:
+        raise LoadError(
+            "Ray assigns the GPUs, so --device takes no number; set CUDA_VISIBLE_DEVICES"
+        )
+    host, _, port = address.rpartition(":")
+    if address not in (local, "auto") and ("/" in host or not (host and port.isdecimal())):
+        raise LoadError(f"--ray takes auto or the head's HOST:PORT, not {address!r}")
 
 
 def _share(percent: str) -> float:

@@ -26,12 +26,21 @@ from vlm.inputs import Request
 from vlm.step import Gauges, Progress, StepPlan
 
 
+class Seat(Struct, frozen=True):
+    """Where one of a model's ranks runs."""
+
+    rank: int = 0
+    address: str = "127.0.0.1"  # of its machine: the only one that it listens on
+    secret: bytes = b""  # what the ranks of this launch prove to each other
+    index: int = 0  # among the ranks of its machine, which take a GPU each
+    neighbours: int = 1  # how many those are
+
+
 class Open(Struct, tag=True):
     """Asks the worker to open its device. It answers with Device."""
 
     config: EngineConfig
-    rank: int = 0  # rank 0 opens the others, which do not answer
-    port: int = 0  # where they meet it
+    seat: Seat = Seat()
 
 
 class Device(Struct, tag=True):
@@ -40,11 +49,19 @@ class Device(Struct, tag=True):
     name: str
     is_gpu: bool
     memory: int
+    port: int = 0  # where rank 0 waits for the others, if there are any
 
     def gpu_memory(self, config: EngineConfig) -> int:
         """The bytes of GPU memory that these settings allow. 0 on a CPU."""
         limit = config.on_device(self.memory).max_memory or self.memory
         return min(self.memory, limit) if self.is_gpu else 0
+
+
+class Join(Struct, tag=True):
+    """Where ranks meet. Each of several gets one after its Device, and does not answer."""
+
+    address: str
+    port: int
 
 
 class Load(Struct, tag=True):
@@ -67,6 +84,7 @@ class Ready(Struct, tag=True):
     vocab_size: int
     generates: bool = True  # false without an LM head, as in an embedding model
     decodes_photos: bool = False  # whether it answers a Photo
+    kv_tokens: int = 0  # of the pool of full pages
 
 
 class Failed(Struct, tag=True):
@@ -110,9 +128,21 @@ class Pixels(Struct, tag=True):
 
 
 class Step(Struct, tag=True):
-    """From rank 0 to the others."""
+    """From a group's leader to its other ranks."""
 
     plan: StepPlan
+
+
+class Encoded(Struct):
+    """From a pipeline's first stage to its leader, for each step that had items to encode."""
+
+    failures: dict[bytes, str]  # by digest
+
+
+class Wake(Struct, tag=True):
+    """From a leader, through the front, to those that share its experts: a round is due."""
+
+    round: int
 
 
 class Stepped(Struct, tag=True):
@@ -146,8 +176,8 @@ class Heard(Struct, tag=True):
     language: str
 
 
-ToWorker = Open | Load | Submit | Abort | Photo | Step
-ToFront = Device | Ready | Failed | Stepped | Pixels
+ToWorker = Open | Join | Load | Submit | Abort | Photo | Step | Wake
+ToFront = Device | Ready | Failed | Stepped | Pixels | Wake
 
 Incoming = TypeVar("Incoming")
 _LENGTH = struct.Struct("<I")
@@ -155,8 +185,13 @@ _SMALL = 1 << 17
 
 
 def spawn(module: str) -> tuple[subprocess.Popen[bytes], socket.socket]:
-    """Runs `python -m module FD LOG_LEVEL`, importing the same `vlm` as this process."""
+    """Starts one of our processes. Returns it, and our end of the socket to it."""
     ours, theirs = socket.socketpair()
+    return spawn_on(module, theirs), ours
+
+
+def spawn_on(module: str, theirs: socket.socket) -> subprocess.Popen[bytes]:
+    """Runs `python -m module FD LOG_LEVEL`, importing the same `vlm` as this process."""
     environment = dict(os.environ, HF_HUB_DISABLE_TELEMETRY="1")
     environment[logs.FORMAT_VARIABLE] = logs.current_format()
     environment.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")
@@ -168,7 +203,7 @@ def spawn(module: str) -> tuple[subprocess.Popen[bytes], socket.socket]:
     environment["PYTHONPATH"] = os.pathsep.join(paths)
     level = logging.getLogger("vlm").getEffectiveLevel()
     with theirs:
-        process = subprocess.Popen(
+        return subprocess.Popen(
             [sys.executable, "-P", "-m", module, str(theirs.fileno()), str(level)],
             pass_fds=[theirs.fileno()],
             env=environment,
@@ -176,7 +211,6 @@ def spawn(module: str) -> tuple[subprocess.Popen[bytes], socket.socket]:
             stdout=2,  # stdout is for results
             start_new_session=True,  # Ctrl-C is for the front to handle
         )
-    return process, ours
 
 
 def cause_of_death(process: subprocess.Popen[bytes], who: str = "the worker") -> str:

@@ -46,7 +46,6 @@ def add_engine_flags(parser: ArgumentParser, several_names: bool = False) -> Non
     add("--max-memory", metavar="SIZE", help="the most device memory to use, as 24GB or 90%%")
     add("--jpeg-decoder", choices=["auto", "cpu"], help="auto uses a GPU's own for large photos")
     add("--random-weights", action="store_true", help="download no weights; for timing")
-    add("--tensor-parallel", type=int, metavar="N", help="split the model over so many GPUs")
     add(
         "--draft-model",
         metavar="DRAFTER",
@@ -58,6 +57,14 @@ def add_engine_flags(parser: ArgumentParser, several_names: bool = False) -> Non
     add("--overrides", help="fields to lay over the checkpoint's config files", **objects)
     add("--request-defaults", help="default media options and chat_template_kwargs", **objects)
     add("--no-prefix-cache", action="store_true", default=None, help="requests share nothing")
+    add = parser.add_argument_group("one model on several GPUs (docs/parallel.md)").add_argument
+    add("--tensor-parallel", type=int, metavar="N", help="split each layer over N GPUs")
+    add("--pipeline-parallel", type=int, metavar="N", help="split the layers into N stages")
+    add("--data-parallel", type=int, metavar="N", help="run N groups, each with its own requests")
+    switch: dict[str, Any] = {"action": "store_true", "default": None}
+    add("--expert-parallel", help="give each GPU whole experts, which all groups share", **switch)
+    add("--overlap-experts", help="send half a batch to its experts while half computes", **switch)
+    add("--fuse-all-reduce", help="run each all-reduce and the next norm as one kernel", **switch)
     add = parser.add_argument_group("media").add_argument
     add(
         "--transcriber",
@@ -169,6 +176,7 @@ def client_policy(flags: Namespace) -> MediaPolicy:
 def engine_options(flags: Namespace) -> EngineOptions:
     """Returns the engine options that were given."""
     options = _given(flags, EngineOptions)
+    options.pop("ray", None)  # the flag also places replicas, so its commands read it themselves
     if "lora" in options:
         options["lora"] = _adapters(options["lora"])
     return cast(EngineOptions, options)

@@ -163,12 +163,18 @@ def _logits_processors(*names: str) -> Settings:
     raise ArgumentTypeError("vLLM's plug-ins cannot run here; repetition_detection stops loops")
 
 
+def _executor(value: str) -> Settings:
+    """Without a cluster vLLM starts a Ray of its own, which one machine does not need here."""
+    return {"ray_if_running": True} if value == "ray" else None
+
+
 def _origins(*values: str) -> Settings:
     listed = json_value(values[0]) if values[0].lstrip().startswith("[") else values
     return {"allow_origin": [str(each) for each in listed]}
 
 
 _ONE = ["1"]
+_BY_HAND = "run one command with --ray ADDRESS, and it starts the ranks on all machines"
 TABLE = [
     # Ours too, with more spellings of the value
     Flag("--dtype", _dtype),
@@ -177,6 +183,11 @@ TABLE = [
     Flag("--kv-cache-dtype", _cache_dtype),
     # Ours under another name
     Flag("--tensor-parallel-size -tp", _as("tensor_parallel", int)),
+    Flag("--pipeline-parallel-size -pp", _as("pipeline_parallel", int)),
+    Flag("--data-parallel-size -dp", _as("data_parallel", int)),
+    Flag("--enable-expert-parallel -ep", lambda: {"expert_parallel": True}, 0),
+    Flag("--enable-dbo", lambda: {"overlap_experts": True}, 0),
+    Flag("--distributed-executor-backend --data-parallel-backend -dpb", _executor),
     Flag("--max-num-seqs", _as("max_running", int)),
     Flag("--gpu-memory-utilization", _memory),
     Flag("--limit-mm-per-prompt", _media_limits, "+"),
@@ -214,30 +225,26 @@ TABLE = [
         "--mm-encoder-attn-backend --mm-processor-cache-type --mm-processor-cache-gb "
         "--attention-backend --gdn-prefill-backend --mamba-cache-mode --compilation-config -cc -O "
         "--max-cudagraph-capture-size --max-seq-len-to-capture --api-server-count "
-        "--distributed-executor-backend --guided-decoding-backend --structured-outputs-config "
+        "--all2all-backend --guided-decoding-backend --structured-outputs-config "
         "--scheduling-policy --uvicorn-log-level --attention-config --moe-backend "
-        "--safetensors-load-strategy --stream-interval",
+        "--safetensors-load-strategy --stream-interval --dbo-decode-token-threshold "
+        "--dbo-prefill-token-threshold",
         _needless,
     ),
     # What vlm cannot do
     Flag(
-        "--data-parallel-size -dp",
-        _refused("data parallelism within one engine is not built yet; use --replicas N", _ONE),
-    ),
-    Flag(
-        "--pipeline-parallel-size -pp",
-        _refused("pipeline parallelism is not built yet; use --tensor-parallel-size", _ONE),
-    ),
-    Flag(
         "--decode-context-parallel-size -dcp --prefill-context-parallel-size -pcp",
         _refused("context parallelism is not built yet", _ONE),
     ),
+    Flag("--enable-eplb", _refused("experts are not moved between ranks to even their load"), 0),
+    Flag("--nnodes", _refused(_BY_HAND, _ONE)),
     Flag(
-        "--enable-expert-parallel -ep --enable-eplb",
-        _refused("expert parallelism is not built yet; without this flag each expert is sharded"),
-        0,
+        "--node-rank --master-addr --master-port --data-parallel-size-local -dpl "
+        "--data-parallel-address -dpa --data-parallel-rpc-port -dpp "
+        "--data-parallel-start-rank -dpr",
+        _refused(_BY_HAND),
     ),
-    Flag("--nnodes", _refused("one model over several machines is not built yet", _ONE)),
+    Flag("--headless", _refused(_BY_HAND), 0),
     Flag("--cpu-offload-gb", _refused("all weights must fit on the device", ["0"])),
     Flag(
         "--runner --task --convert",
@@ -282,7 +289,7 @@ class _Translate(Action):
 
 def add_vllm_flags(parser: ArgumentParser) -> None:
     """Adds the table's flags, hidden. Those that are ours too take the place of ours."""
-    parser.set_defaults(needless=[])
+    parser.set_defaults(needless=[], ray_if_running=False)
     group = parser.add_argument_group(conflict_handler="resolve")
     for flag in TABLE:
         group.add_argument(

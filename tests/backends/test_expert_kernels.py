@@ -14,7 +14,7 @@ from tests.support.kernels import (
     wide,
 )
 from tests.support.layouts import paged_layout
-from vlm.backends.types import Angles, AttentionShape, Experts, Router, Routes, Routing
+from vlm.backends.types import ELSEWHERE, Angles, AttentionShape, Experts, Router, Routes, Routing
 
 reference = reference_backend()
 
@@ -81,6 +81,21 @@ def test_experts(fast, rows, count, shared):
         x, routes, Experts(gate_up, down, activation), (lambda: extra) if shared else None
     )
     assert_close(ours, expected)
+
+
+@pytest.mark.parametrize("rows", [1, 20])
+def test_the_experts_of_two_ranks_add_up(fast, rows):
+    gate_up, down = random(6, 144, 136) / 11, random(6, 136, 72) / 8
+    x, (shares, ids) = random(rows, 136), torch.rand(rows, 6, device=DEVICE).topk(3)
+    ids[0] = torch.arange(3)  # the second rank has nothing to do for this row
+
+    def part(first):
+        own = torch.where((ids >= first) & (ids < first + 3), ids - first, ELSEWHERE).int()
+        experts = Experts(gate_up[first : first + 3], down[first : first + 3], ranks=2)
+        return wide(fast.mix(x, Routes(own, shares / 2), experts, None))
+
+    whole = Experts(wide(gate_up), wide(down))
+    assert_close(part(0) + part(3), reference.mix(wide(x), Routes(ids, shares / 2), whole, None))
 
 
 @pytest.mark.parametrize("rows", [1, 20])

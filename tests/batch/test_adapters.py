@@ -102,10 +102,18 @@ def test_a_replica_takes_a_gpu_for_each_rank(place, gpus, ranks, replicas, asked
     assert (placement.replicas, (placement.gpus, placement.cpus)) == (replicas, asked)
 
 
-@pytest.mark.parametrize(("gpus", "replicas"), [([1, 1], None), ([3, 1], 2)])
-def test_ranks_neither_span_nodes_nor_fall_back_to_cpus(place, gpus, replicas):
+@pytest.mark.parametrize(("gpus", "replicas"), [([1], None), ([3, 1], 2)])
+def test_ranks_that_fit_a_node_stay_on_one_and_never_fall_back_to_cpus(place, gpus, replicas):
     with pytest.raises(LoadError, match="each takes 2 on one node"):
         place(gpus, replicas, tensor_parallel=2)
+
+
+def test_ranks_that_fit_no_node_are_placed_by_their_engine(place):
+    options = {"tensor_parallel": 8, "pipeline_parallel": 2}
+    placement = place([8] * 5, **options)
+    assert (placement.replicas, placement.gpus, placement.config.ray) == (2, 0, "auto")
+    with pytest.raises(LoadError, match="the GPUs for 0 engines of 16 ranks, not 1"):
+        place([8, 7], **options)
 
 
 def test_folders_are_named_for_any_node(place):

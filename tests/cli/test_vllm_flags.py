@@ -140,6 +140,13 @@ def test_flags_without_effect_are_named_in_one_line(caplog):
     )
 
 
+def test_the_parallel_flags_in_both_spellings():
+    ours = "--tensor-parallel 2 --pipeline-parallel 3 --data-parallel 4 --expert-parallel"
+    config = config_of("m -tp 2 --pipeline-parallel-size 3 -dp 4 -ep --enable-dbo")
+    assert config == config_of(f"m {ours} --overlap-experts") and config.layout.flags == ours
+    assert config.overlap_experts
+
+
 def test_vllms_key_does_not_pass_for_ours(monkeypatch, caplog):
     monkeypatch.setenv("VLLM_API_KEY", "secret")
     monkeypatch.delenv("VLM_API_KEY", raising=False)
@@ -150,9 +157,9 @@ def test_vllms_key_does_not_pass_for_ours(monkeypatch, caplog):
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        ("-dp 2", "-dp: data parallelism within one engine is not built yet; use --replicas"),
-        ("--enable-expert-parallel", "expert parallelism is not built yet"),
-        ("--pipeline-parallel-size 2", "pipeline parallelism is not built yet"),
+        ("-dcp 2", "-dcp: context parallelism is not built yet"),
+        ("--enable-eplb", "experts are not moved between ranks"),
+        ("--nnodes 2", "run one command with --ray ADDRESS"),
         ("--gpu-memory-utilization 90", "above 0, and at most 1"),
         ("--gpu-memory-utilization most", "cannot read 'most'"),
         ("--limit-mm-per-prompt pictures=1", "not pictures"),

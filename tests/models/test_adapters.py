@@ -20,6 +20,7 @@ from tests.support.quantized import quantize
 from tests.support.rig import Rig
 from vlm.backends import Backend
 from vlm.backends.group import Group
+from vlm.backends.mesh import Mesh
 from vlm.checkpoint import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Checkpoint
 from vlm.errors import LoadError
 from vlm.models.loading.adapters import PeftAdapter
@@ -274,7 +275,7 @@ def test_the_ranks_parts_of_a_mixture_add_up(mixture):
 
     def part(group):
         backend = Backend(torch.device("cpu"), torch.float32)
-        backend.group = group
+        backend.mesh = Mesh(tensor=group)
         model = build(checkpoint, StoredTensors(checkpoint), backend, additions)
         return model.decoder.layers[1].mlp(x, rows)
 

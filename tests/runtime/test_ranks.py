@@ -1,12 +1,9 @@
 """Several ranks on gloo give one rank's answers, and end together."""
 
 import shutil
-from concurrent.futures import ThreadPoolExecutor
 
-import psutil
 import pytest
 import torch
-from msgspec.structs import replace
 
 from tests.engine.adapted import write_adapter
 from tests.processors.media.drawn import movie
@@ -16,16 +13,17 @@ from tests.support.drafts import add_nextn, narrow, write_eagle
 from tests.support.families import WRITERS
 from tests.support.pictures import scene, user
 from tests.support.quantized import quantize
+from tests.support.ranks import assert_gone, assert_same, processes_of
+from tests.support.ranks import start as start_ranks
 from tests.support.rig import Rig
-from tests.support.server import eventually
 from vlm import VLM, EngineError, LoadError
 from vlm.backends import Backend
 from vlm.backends.group import Group
+from vlm.backends.mesh import Mesh
 from vlm.backends.reference.quantized import dequantize
 from vlm.checkpoint import Checkpoint
 from vlm.models.loading.loader import audit, build
 from vlm.models.loading.sources import StoredTensors
-from vlm.runtime.features import EncoderFailed
 
 FILM = movie([i / 2 for i in range(8)], "matroska", "ffv1", draw=lambda n: scene(112, 84, n))
 TEXTS = [
@@ -41,33 +39,7 @@ MEDIA = [
 
 
 def start(folder, ranks=2, **options):
-    return VLM(folder, device="cpu", dtype="float32", tensor_parallel=ranks, **options)
-
-
-def assert_same(model, rig, requests, **more):
-    common = {"max_tokens": 12, "temperature": 0, "ignore_eos": True, "logprobs": True, **more}
-    with ThreadPoolExecutor(len(requests)) as threads:
-        replies = list(threads.map(lambda x: model.chat(x[0], **common | x[1]), requests))
-    for reply, (messages, options) in zip(replies, requests, strict=True):
-        alone = rig.run(rig.prepare(messages, **common | options))[0]
-        assert reply.token_ids == alone.tokens
-        exact = alone.logits.log_softmax(-1)[range(len(alone.tokens)), alone.tokens]
-        assert [each.logprob for each in reply.logprobs] == pytest.approx(exact.tolist(), abs=1e-3)
-
-
-def ranks_of(model):
-    leader = psutil.Process(model._model._engine.loaded.link._process.pid)
-    return [leader, *leader.children()]
-
-
-def assert_gone(processes):
-    def gone(process):
-        try:
-            return process.status() == psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return True
-
-    assert eventually(lambda: all(map(gone, processes)), 20)
+    return start_ranks(folder, tensor_parallel=ranks, **options)
 
 
 def test_qwen2_5_vl_with_an_adapter_and_eagle3_until_it_is_closed(tmp_path):
@@ -75,11 +47,12 @@ def test_qwen2_5_vl_with_an_adapter_and_eagle3_until_it_is_closed(tmp_path):
     adapter = write_adapter(tmp_path / "tuned", folder)
     head = write_eagle(tmp_path / "head", 96, ids=list(range(384)))
     rig = Rig(folder, adapters=[adapter])
-    with start(folder, lora={"tuned": adapter}, draft_model=head, max_running=4) as model:
+    options = {"lora": {"tuned": adapter}, "draft_model": head, "max_running": 4}
+    with VLM(folder, device="cpu", dtype="float32", tensor_parallel=2, **options) as model:
         tuned = [(messages, {"model": "tuned"}) for messages, _ in MEDIA + TEXTS[:1]]
         assert_same(model, rig, MEDIA + TEXTS + tuned)
         assert model._model._engine.loaded.link.gauges.drafted
-        processes = ranks_of(model)
+        processes = processes_of(model)
         places = {c.laddr.ip for each in processes for c in each.net_connections("inet")}
         assert len(processes) == 2 and places <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
     assert_gone(processes)
@@ -90,11 +63,11 @@ def test_a_family_until_a_rank_dies(tmp_path, name, victim):
     folder = WRITERS[name](tmp_path)
     with start(folder) as model:
         assert_same(model, Rig(folder), MEDIA + TEXTS)
-        processes = ranks_of(model)
+        processes = processes_of(model)
         stream = model.stream([user("Go on")], max_tokens=4000, ignore_eos=True)
         next(stream)
         processes[victim].kill()
-        with pytest.raises(EngineError, match=f"{'rank 1' if victim else 'the worker'} was killed"):
+        with pytest.raises(EngineError, match=f"rank {victim} was killed"):
             list(stream)
         assert_gone(processes)
 
@@ -105,20 +78,6 @@ def test_four_ranks_with_biases_two_kv_heads_and_nextn(tmp_path):
     with start(folder, 4, draft_model="nextn") as model:
         assert_same(model, Rig(folder), TEXTS, max_tokens=30)
         assert model._model._engine.loaded.link.gauges.accepted
-
-
-def test_an_encoder_that_fails_on_one_rank_fails_on_all(tiny_qwen, monkeypatch):
-    """Each rank here is told what the ranks agreed on, in place of a process group."""
-    rig = Rig(tiny_qwen)
-    items = list(rig.prepare(MEDIA[1][0]).prompt.items)
-    votes = []
-    rig.backend.group = Group(1, 2)
-    monkeypatch.setattr(Group, "least", lambda self, value, device: votes.append(value) or 0)
-    broken = [replace(item, data=item.data[:, :0]) for item in items]
-    for given in (items, broken):
-        with pytest.raises(EncoderFailed), torch.inference_mode():
-            rig.runner.features.encode(given)
-    assert votes == [1, 0] and not len(rig.runner.features)
 
 
 def test_windows_shared_keys_and_per_layer_inputs(tmp_path):
@@ -143,15 +102,15 @@ def test_too_few_gpus(monkeypatch):
     from vlm.backends import open_device
 
     monkeypatch.setattr("vlm.backends.probes.gpu_count", lambda: 4)
-    with pytest.raises(LoadError, match="tensor_parallel is 4, but from 'cuda:1' on torch sees 3"):
-        open_device("cuda:1", Group(0, 4))
+    with pytest.raises(LoadError, match="ask for 4 ranks, but from 'cuda:1' on torch sees 3"):
+        open_device("cuda:1", 0, 4)
 
 
 def decoders(folder, size):
     """Each rank's, built here without a process group."""
     for rank in range(size):
         backend = Backend(torch.device("cpu"), torch.float32)
-        backend.group = Group(rank, size)
+        backend.mesh = Mesh(tensor=Group(rank, size))
         yield build(Checkpoint(folder), StoredTensors(Checkpoint(folder)), backend).decoder
 
 
@@ -212,13 +171,14 @@ def test_biases_after_a_sum_are_added_once(tmp_path):
 def test_a_rank_holds_its_share_of_a_large_model(shared, tmp_path):
     shutil.copytree(shared / "checkpoints/GLM-4.5V", tmp_path, dirs_exist_ok=True)
     shutil.copy(shared / "checkpoints/GLM-4.1V-9B-Thinking/preprocessor_config.json", tmp_path)
-    sizes = [2 * audit(Checkpoint(tmp_path), None, group=Group(rank, 4)) / 1e9 for rank in (0, 3)]
+    meshes = [Mesh(tensor=Group(rank, 4)) for rank in (0, 3)]
+    sizes = [2 * audit(Checkpoint(tmp_path), None, mesh=mesh) / 1e9 for mesh in meshes]
     assert all(215.4 / 4 < size < 56 for size in sizes)
 
 
 def test_pictures_and_frames_are_shared_out(tiny_qwen):
     rig = Rig(tiny_qwen)
-    rig.backend.group = Group(0, 2)
+    rig.backend.mesh = Mesh(tensor=Group(0, 2))
     for messages, _ in MEDIA[1:]:
         items = list(rig.prepare(messages).prompt.items)
         loads = [sum(x.tokens for _, x in own) for own in rig.runner.features.share_out(items)]

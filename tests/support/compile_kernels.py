@@ -102,7 +102,7 @@ def matmuls(backend):
     experts(backend, empty(8, 1024, 1024), [100, 1000])
     routes = Routes(empty(4, 2, dtype=torch.int32), floats(4, 2))
     limited = "quick_gelu", 7.0, empty(8, 1024), empty(8, 1024)
-    mixture = Experts(empty(8, 1024, 1024), empty(8, 1024, 512), *limited)
+    mixture = Experts(empty(8, 1024, 1024), empty(8, 1024, 512), *limited, ranks=2)
     backend.mix(empty(4, 1024), routes, mixture, None)
     experts(backend, quantized("fp8", 8, 1024, 1024), [1000])
     for code, rows in (("nf4", 1), ("fp8", 64), ("int4", 128), ("int8", 2000)):

@@ -7,7 +7,7 @@ import torch
 from vlm import host
 from vlm.backends import probes
 from vlm.backends.cpu import CpuBackend
-from vlm.backends.group import ALONE, Group
+from vlm.backends.mesh import SOLE, Mesh, card_sharing
 from vlm.backends.reference.backend import Backend
 from vlm.errors import LoadError
 
@@ -16,35 +16,35 @@ __all__ = ["Backend", "open_backend", "open_device"]
 log = logging.getLogger("vlm")
 
 
-def open_device(name: str, group: Group = ALONE) -> torch.device:
+def open_device(name: str, index: int = 0, ranks: int = 1) -> torch.device:
     """Select a device by the name that the user gave, and warn of what will make it slow.
 
-    The ranks of a group take consecutive GPUs, from the one named.
+    The `ranks` of one machine take consecutive GPUs, from the one named. This is the `index`-th.
     """
     if name == "cpu":
         return torch.device("cpu")
-    kind, _, index = name.partition(":")
-    if name != "auto" and (kind != "cuda" or not (index or "0").isdecimal()):
+    kind, _, number = name.partition(":")
+    if name != "auto" and (kind != "cuda" or not (number or "0").isdecimal()):
         raise LoadError(f"unknown device {name!r}; use auto, cpu, cuda or cuda:N")
-    first, count = int(index or 0), probes.gpu_count()
+    first, count = int(number or 0), probes.gpu_count()
     unusable = None if count or (check := probes.check_gpu()).status == "ok" else check
     if name == "auto" and not count:
-        if unusable and group.rank == 0:
+        if unusable and not index:
             log.warning("running on the CPU, because %s", unusable)
         return torch.device("cpu")
     if first >= count:
         why = f"; {unusable}" if unusable else ""
         raise LoadError(f"there is no device {name!r}: torch sees {count} NVIDIA GPUs{why}")
-    if first + group.size > count:
+    if first + ranks > count and not card_sharing():
         raise LoadError(
-            f"tensor_parallel is {group.size}, but from 'cuda:{first}' on "
-            f"torch sees {count - first} NVIDIA GPUs"
+            f"the parallel options ask for {ranks} ranks, but from 'cuda:{first}' on "
+            f"torch sees {count - first} NVIDIA GPUs; --ray places ranks on several machines"
         )
-    device = torch.device("cuda", first + group.rank)
+    device = torch.device("cuda", first if card_sharing() else first + index)
     for check in (probes.check_gpu(device.index), probes.check_compiler()):
         if check.status == "problem":
             raise LoadError(str(check))
-        if check.status == "warning" and group.rank == 0:
+        if check.status == "warning" and not index:
             log.warning("%s", check)
     torch.cuda.set_device(device)
     return device
@@ -56,7 +56,7 @@ def open_backend(
     parameters: int = 0,
     quantization: str | None = None,
     cache_dtype: str = "auto",
-    group: Group = ALONE,
+    mesh: Mesh = SOLE,
 ) -> Backend:
     """Build the fastest backend that works on a device.
 
@@ -64,16 +64,16 @@ def open_backend(
     """
     torch.set_num_threads(min(torch.get_num_threads(), host.cores()))  # torch ignores CPU quotas
     on_cpu = device.type == "cpu"
-    backend = _on_cpu(device, dtype, parameters, group) if on_cpu else _on_gpu(device, dtype)
-    backend.group = group
+    backend = _on_cpu(device, dtype, parameters, mesh) if on_cpu else _on_gpu(device, dtype)
+    backend.mesh = mesh
     backend.use_fp8(quantization in ("fp8", "fp8-all"), cache_dtype == "fp8")
     backend.fp8_encoders = quantization == "fp8-all"
     return backend
 
 
-def _on_cpu(device: torch.device, dtype: str, parameters: int, group: Group) -> Backend:
+def _on_cpu(device: torch.device, dtype: str, parameters: int, mesh: Mesh) -> Backend:
     if dtype == "auto":
-        fits = group.least(int(4.5 * parameters < host.free_memory() // group.size), device)
+        fits = mesh.world.least(int(4.5 * parameters < host.free_memory() // mesh.neighbours))
         dtype = "float32" if fits and not _cpu_has_amx() else "bfloat16"
     x86 = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
     return (CpuBackend if x86 else Backend)(device, getattr(torch, dtype))

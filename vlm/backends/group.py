@@ -1,10 +1,8 @@
-"""The ranks that share a model, and what they do together. Alone, a rank does nothing here."""
+"""Some ranks, and the collectives that they run together. Alone, a rank does nothing here."""
 
-import os
-import socket
-import sys
-from dataclasses import dataclass
-from datetime import timedelta
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -13,15 +11,23 @@ from torch import Tensor
 
 _UNITS = (128, 32, 8, 1)  # kernels and quantized groups suit the larger ones
 _FEWEST = 4  # units for each rank, so that their shares differ little
-_PATIENCE = timedelta(hours=1)  # one rank may wait while another reads weights or compiles kernels
+
+# Newer releases of torch warn of the older names.
+_ALL_GATHER = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+_REDUCE_SCATTER = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+
+Pending = Callable[[], Tensor]  # waits for a collective, and returns its result
 
 
 @dataclass(frozen=True)
 class Group:
-    """Every rank must make the same calls in the same order, `share` aside."""
+    """Every rank must make the same calls in the same order, `shard` aside."""
 
     rank: int = 0
     size: int = 1
+    handle: Any = field(default=None, repr=False)  # torch's process group, once they have met
+    # Where tensors must be to travel. With gloo that is the host, wherever they are computed.
+    wire: torch.device = field(default_factory=lambda: torch.device("cpu"))
 
     def shard(self, total: int) -> slice:
         """This rank's run of a width."""
@@ -34,9 +40,23 @@ class Group:
 
     def sum(self, x: Tensor) -> Tensor:
         """In place."""
-        if self.size > 1:
-            dist.all_reduce(x)
-        return x
+        if self.size == 1:
+            return x
+        dist.all_reduce(sent := x.to(self.wire), group=self.handle)
+        return x if sent is x else x.copy_(sent)
+
+    def broadcast(self, x: Tensor, source: int = 0) -> Tensor:
+        """In place."""
+        if self.size == 1:
+            return x
+        dist.broadcast(sent := x.to(self.wire), group=self.handle, group_src=source)
+        return x if sent is x else x.copy_(sent)
+
+    def post(self, x: Tensor) -> Pending:
+        """Be the source of a `broadcast`, without waiting. `x` must not change meanwhile."""
+        sent = x.to(self.wire)
+        work = dist.broadcast(sent, group=self.handle, group_src=self.rank, async_op=True)
+        return _pending(work, sent, self.wire)
 
     def gather(self, x: Tensor, total: int) -> Tensor:
         """Joins the ranks' columns, which are their shares of `total`."""
@@ -44,45 +64,50 @@ class Group:
             return x
         shares = [Group(rank, self.size).shard(total) for rank in range(self.size)]
         widths = [share.stop - share.start for share in shares]
-        parts = x.new_empty(self.size, len(x), max(widths)).unbind()
-        dist.all_gather(list(parts), F.pad(x, (0, max(widths) - x.shape[1])))
+        parts = self.gather_rows(F.pad(x, (0, max(widths) - x.shape[1])))().chunk(self.size)
         return torch.cat([part[:, :width] for part, width in zip(parts, widths, strict=True)], 1)
 
-    def broadcast(self, x: Tensor, source: int = 0) -> Tensor:
-        """In place."""
-        if self.size > 1:
-            dist.broadcast(x, source)
-        return x
+    def gather_rows(self, x: Tensor, beside: bool = False) -> Pending:
+        """Join the ranks' rows, of which each has as many. It may run `beside` what follows."""
+        sent = x.to(self.wire).contiguous()
+        joined = sent.new_empty(self.size * len(x), *x.shape[1:])
+        return _pending(_ALL_GATHER(joined, sent, self.handle, beside), joined, x.device)
 
-    def least(self, number: int, device: torch.device) -> int:
-        """Return the smallest of the ranks' values."""
+    def sum_rows(self, x: Tensor, beside: bool = False) -> Pending:
+        """Add up the ranks' tensors, and give each the rows that it gave to `gather_rows`."""
+        sent = x.to(self.wire)
+        own = sent.new_empty(len(x) // self.size, *x.shape[1:])
+        work = _REDUCE_SCATTER(own, sent, group=self.handle, async_op=beside)
+        return _pending(work, own, x.device)
+
+    def poll(self, numbers: list[int]) -> list[list[int]]:
+        """Return each rank's numbers, of which each has as many. It waits for the device."""
         if self.size == 1:
-            return number
-        numbers = torch.tensor([number], device=device)
-        dist.all_reduce(numbers, dist.ReduceOp.MIN)
-        return int(numbers)
+            return [numbers]
+        return self.gather_rows(torch.tensor([numbers], dtype=torch.int64))().tolist()
 
-    def join(self, device: torch.device, port: int, listener: socket.socket | None) -> None:
-        """Waits for all ranks to meet at rank 0's `listener`. They talk only over loopback."""
-        for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
-            os.environ.setdefault(name, "lo0" if sys.platform == "darwin" else "lo")
-        # NCCL can hang when it registers a graph's buffers that are in expandable segments.
-        os.environ.setdefault("NCCL_GRAPH_REGISTER", "0")
-        descriptor = listener.detach() if listener else None
-        store = dist.TCPStore(  # type: ignore[attr-defined, unused-ignore]
-            "127.0.0.1", port, self.size, not self.rank, _PATIENCE, master_listen_fd=descriptor
-        )
-        gpu = device.type == "cuda"
-        dist.init_process_group(
-            "nccl" if gpu else "gloo",
-            timeout=_PATIENCE,
-            world_size=self.size,
-            rank=self.rank,
-            store=store,
-            device_id=device if gpu else None,
-        )
-        if not gpu:
-            torch.set_num_threads(max(1, torch.get_num_threads() // self.size))
+    def least(self, number: int) -> int:
+        """Return the smallest of the ranks' values."""
+        return min(self.poll([number]))[0]
+
+    def barrier(self) -> None:
+        """Wait for all ranks."""
+        self.poll([0])
+
+    def exchange(self, data: bytes) -> list[bytes]:
+        """Return each rank's bytes. Unlike torch's collectives of objects, it pickles nothing."""
+        lengths = [length for (length,) in self.poll([len(data)])]
+        padded = self.poll(list(data.ljust(max(lengths) + 1)))
+        return [bytes(each[:length]) for each, length in zip(padded, lengths, strict=True)]
+
+
+def _pending(work: Any, result: Tensor, device: torch.device) -> Pending:
+    def wait() -> Tensor:
+        if work is not None:
+            work.wait()
+        return result.to(device)
+
+    return wait
 
 
 ALONE = Group()

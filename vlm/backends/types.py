@@ -288,11 +288,14 @@ class Router:
     logit_bias: Tensor | None = None  # float32 [experts]; it is the layer's own, so it sways both
 
 
+ELSEWHERE = -1  # in `Routes.ids`: an expert that another rank holds, and that adds nothing here
+
+
 @dataclass(frozen=True)
 class Routes:
     """Each row's chosen experts, and the weight of each."""
 
-    ids: Tensor  # int32 [rows, chosen], distinct within a row
+    ids: Tensor  # int32 [rows, chosen], distinct within a row but for ELSEWHERE
     shares: Tensor  # float32 [rows, chosen]
 
 
@@ -306,6 +309,7 @@ class Experts:
     limit: float = 0.0  # if not 0: activation(min(gate, limit)) * (clamp(up, -limit, limit) + 1)
     gate_up_bias: Tensor | None = None  # [experts, 2 * inner]
     down_bias: Tensor | None = None  # [experts, width]
+    ranks: int = 1  # if more, these are one rank's share of a layer's, and routes may go ELSEWHERE
 
 
 class ExpertProduct(Protocol):

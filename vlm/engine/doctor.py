@@ -14,7 +14,7 @@ from vlm import host
 from vlm.config import EngineConfig, format_bytes
 from vlm.engine import hub
 from vlm.errors import EngineError, LoadError
-from vlm.findings import Check, Examine, Examined, Fit
+from vlm.findings import Cards, Check, Examine, Examined, Fit
 from vlm.models.registry import better_model, default_model, family_of
 from vlm.version import VERSION
 from vlm.wire import Channel, Device, Failed, Load, cause_of_death, spawn
@@ -38,11 +38,16 @@ class Diagnosis(Struct):
     suggestion: str | None  # a better model than the default
 
 
-def diagnose(config: EngineConfig, card: int | None = None) -> Diagnosis:
-    """Examines this machine, and plans the model on its device or on a `card` of so many bytes."""
+def diagnose(
+    config: EngineConfig, card: int | None = None, cards: Cards | None = None
+) -> Diagnosis:
+    """Examines this machine, and plans the model on its device or on a `card` of so many bytes.
+
+    With `cards`, it proposes a layout for so many of those.
+    """
     with closing(_Examiner()) as examiner:
         checks = list(_check_host(config))
-        examined = examiner.ask(Examine(config, card), Examined)
+        examined = examiner.ask(Examine(config, card, cards), Examined)
         checks += examined.checks
         if not (device := examined.device):
             return Diagnosis(config.model, None, False, Fit(), checks, None)
@@ -101,7 +106,7 @@ def _check_model(
         return True, fit, Check("model", found)
     remedy = "choose a smaller or a 4-bit checkpoint"
     if device.is_gpu:
-        remedy += ", or use --tensor-parallel N"
+        remedy += ", or more cards; --cards N proposes a layout for them"
     cause, _, advice = fit.why_not.partition("; ")
     if config.max_model_len and not advice:
         remedy = f"lower --max-model-len, or {remedy}"
@@ -127,9 +132,9 @@ def _check_shared_memory(size: int, config: EngineConfig) -> Check:
     found = f"/dev/shm holds {format_bytes(size)}"
     if size >= _LEAST_SHARED_MEMORY:
         return Check("shared memory", found)
-    found += ", which is enough for one GPU, but not for --tensor-parallel or Ray"
+    found += ", which is enough for one GPU, but not for several ranks or Ray"
     remedy = "start the container with --shm-size 8g"
-    if config.tensor_parallel > 1:
+    if config.layout.ranks > 1:
         return Check("shared memory", found, "problem", remedy)
     return Check("shared memory", found, "warning", remedy)
 

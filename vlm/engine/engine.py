@@ -30,6 +30,7 @@ from vlm.engine.request.options import EmbedOptions
 from vlm.engine.request.transcriber import Transcript
 from vlm.engine.stats import Stats
 from vlm.engine.transport.link import Link, Mailbox
+from vlm.engine.transport.ranks import Ranks, start_link
 from vlm.engine.transport.replies import Replies
 from vlm.errors import EngineError, FieldPath, InvalidInput, LoadError
 from vlm.inputs import Request, Sampling, SeenMedia
@@ -46,7 +47,6 @@ log = logging.getLogger("vlm")
 
 _EMBEDDING_AT_ONCE = 64  # inputs of one request, which bounds the media that is held decoded
 _INPUT_FIELDS = (("messages",), ("prompt",))
-_HUNG = 300  # seconds for one step, which a large picture on a slow CPU can come near
 
 Result = TypeVar("Result")
 
@@ -68,7 +68,12 @@ class Loaded:
     """The parts of an engine that last as long as one worker. Only tests look inside."""
 
     def __init__(
-        self, config: EngineConfig, tokenizer: Tokenizer, intake: Intake, link: Link, stats: Stats
+        self,
+        config: EngineConfig,
+        tokenizer: Tokenizer,
+        intake: Intake,
+        link: Link | Ranks,
+        stats: Stats,
     ) -> None:
         self.tokenizer, self.intake, self.link, limits = tokenizer, intake, link, intake.limits
         self.replies = Replies(link, tokenizer, stats, limits.max_running)
@@ -98,7 +103,7 @@ class Engine:
         self.config, self.policy = config, replace(policy, **config.media_limits)
         self._defaults = RequestDefaults(config.request_defaults, not config.no_prefix_cache)
         self._starting = Lock()
-        self._link: Link | None = None
+        self._link: Link | Ranks | None = None
         self._loaded: Loaded | None = None
         self._closed = False
         self._preparing: dict[asyncio.Timeout, asyncio.AbstractEventLoop] = {}
@@ -114,8 +119,9 @@ class Engine:
     @property
     def health_problem(self) -> str | None:
         """As `problem`, but it also reports a worker that takes requests and seems to hang."""
-        if not self.problem and self._loaded and self._loaded.link.silence > _HUNG:
-            return f"the worker has finished no step for {_HUNG} seconds"
+        limit = self.config.tuning.hung_seconds
+        if not self.problem and self._loaded and self._loaded.link.silence > limit:
+            return f"the worker has finished no step for {limit:g} seconds"
         return self.problem
 
     @property
@@ -144,7 +150,7 @@ class Engine:
             old = self._loaded
             if self._closed or (old and not old.link.failure):
                 return
-            self._link = link = Link()
+            self._link = link = start_link(self.config, again=old is not None)
             weakref.finalize(self, link.close)
             try:
                 if self._closed:  # since the check above, so `close` may have missed this link
@@ -270,7 +276,7 @@ class Engine:
         link, request = loaded.link, self._defaults.under(request)
         return await self._while_alive(link, loaded.intake.prepare(request, link.holds))
 
-    async def _while_alive(self, link: Link, preparation: Awaitable[Result]) -> Result:
+    async def _while_alive(self, link: Link | Ranks, preparation: Awaitable[Result]) -> Result:
         """Awaits work in the front, but fails as soon as the worker is gone."""
         deadline = asyncio.timeout(None)
         try:
@@ -301,7 +307,7 @@ class Engine:
             raise EngineError("the worker was restarted with other limits; send the request again")
         return loaded.replies
 
-    def _load(self, link: Link) -> Loaded:
+    def _load(self, link: Link | Ranks) -> Loaded:
         """Loads the tokenizer and processor while the worker imports torch and reads weights."""
         config, began = self.config, time.monotonic()
         link.tell(Open(config))
@@ -342,7 +348,7 @@ class Engine:
         loaded = Loaded(config, tokenizer, intake, link, self.stats)
         if device.is_gpu:
             with ThreadPoolExecutor(1) as thread:  # this one may be running an event loop
-                thread.submit(asyncio.run, _warm_up(loaded)).result()
+                thread.submit(asyncio.run, _warm_up_all(loaded)).result()
         log.info("ready in %.0f s: %s", time.monotonic() - began, limits.summary)
         return loaded
 
@@ -371,12 +377,16 @@ def _shortened(vector: np.ndarray, dimensions: int | None) -> np.ndarray:
     return np.asarray(kept / max(float(np.linalg.norm(kept)), 1e-12))
 
 
-async def _warm_up(loaded: Loaded) -> None:
+async def _warm_up_all(loaded: Loaded) -> None:
+    await asyncio.gather(*(_warm_up(loaded, link) for link in loaded.link.leaders))
+
+
+async def _warm_up(loaded: Loaded, link: Link) -> None:
     """Runs a small request with a picture and one without, so that no caller waits for kernels.
 
     Each adapter gets both, since it may have a vision encoder with graphs of its own.
     """
-    info, link = loaded.info, loaded.link
+    info = loaded.info
     options = {"max_tokens": 2, "temperature": 1, "top_p": 0.9, "repetition_penalty": 1.1}
     pairs = itertools.product(info.names, ([Image.new("RGB", (300, 300))], []))
     for model, media in pairs:

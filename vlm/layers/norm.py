@@ -40,6 +40,10 @@ class Norm:
         """Return the norm of x + residual, and that sum. It may overwrite `residual`."""
         return self.backend.norm(x, residual, self.weight, self.bias, self.eps)
 
+    def sum(self, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Like `add`, where each tensor-parallel rank has only its part of `x`."""
+        return self.backend.sum_norm(x, residual, self.weight, self.bias, self.eps)
+
     def after(self, first: "Norm", x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
         """Compute `add(first(x), residual)` in one kernel. Both are RMSNorms with one epsilon."""
         return self.backend.sandwich_norm(x, residual, first.weight, self.weight, self.eps)

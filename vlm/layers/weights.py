@@ -63,6 +63,8 @@ class Weights:
     # This rank's shard of each matrix
     outputs: slice = field(default_factory=lambda: ALL)
     inputs: slice = field(default_factory=lambda: ALL)
+    experts: slice = field(default_factory=lambda: ALL)
+    in_step: bool = True  # false for layers that data-parallel groups run at different times
 
     def __truediv__(self, name: str | int) -> "Weights":
         return replace(self, prefix=f"{self.prefix}{name}.")
@@ -70,6 +72,18 @@ class Weights:
     def shard(self, outputs: slice = ALL, inputs: slice = ALL) -> "Weights":
         """Take only these rows and columns of matrices. Sharded inputs need an all-reduce."""
         return replace(self, outputs=outputs, inputs=inputs)
+
+    def whole_experts(self, own: slice) -> "Weights":
+        """Take only these experts of a mixture, and each of them unsharded."""
+        return replace(self, backend=Backend(self.backend.device, self.backend.dtype), experts=own)
+
+    def held(self, here: bool) -> "Weights":
+        """Unless a part is held `here`, build it on the meta device: it has only its shapes."""
+        if here:
+            return self
+        elsewhere = Backend(torch.device("meta"), self.backend.dtype)
+        elsewhere.mesh = self.backend.mesh
+        return replace(self, backend=elsewhere)
 
     @property
     def exists(self) -> bool:
@@ -114,7 +128,7 @@ class Weights:
 
     def _index(self, shape: tuple[int, ...], transposed: bool) -> Index:
         last = (self.inputs, self.outputs) if transposed else (self.outputs, self.inputs)
-        return (ALL,) * (len(shape) - 2) + last
+        return (self.experts,) * (len(shape) - 2) + last
 
 
 def shape_of(shape: tuple[int, ...], index: Index) -> tuple[int, ...]:

@@ -42,6 +42,7 @@ class ForwardBatch:
     features: Sequence[tuple[int, Tensor]] = ()  # a first row, and what replaces embeddings there
     wanted: Tensor | None = None  # the rows to return; None is all
     adapters: Tensor | None = None  # [rows]: each row's LoRA adapter, if any is loaded
+    relayed: Tensor | None = None  # [rows, values]: from a pipeline's stage before
 
     # The decoder adds these for its layers.
     angles: Mapping[Rope, Angles] = field(default_factory=dict)

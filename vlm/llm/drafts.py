@@ -32,7 +32,10 @@ class DraftHead(ABC):
     def __init__(
         self, config: LayerConfig, weights: Weights, width: int, embedding: Embedding
     ) -> None:
-        self.layer, self._embedding = config.build(weights, width, 0), embedding
+        self.layer, self._embedding = (
+            config.build(replace(weights, in_step=False), width, 0),
+            embedding,
+        )
         assert isinstance(self.layer.mixer, Attention | LatentAttention) and config.mixer.rope
         self._attention, self._rope = self.layer.mixer, config.mixer.rope
         self.width, self._rotary = width, self._rope.rotary(weights.backend)

@@ -13,6 +13,7 @@ class InputEmbedding:
     """Looks up each row's token, then overwrites the rows of media spans with their features."""
 
     work_per_token = 0  # values that it keeps for the layers, beyond deepstack's few
+    layer_inputs: tuple[int, int] | None = None  # layers and width, if every layer gets an input
 
     def __init__(self, body: Weights, vocab_size: int, width: int, scale: float = 1.0) -> None:
         """`scale` multiplies text embeddings and not features. It is rounded to their dtype."""

@@ -10,12 +10,13 @@ from torch import Tensor
 
 from vlm.backends.reference.experts import choose, gated
 from vlm.backends.reference.quantized import dequantize, join, stack
-from vlm.backends.types import Experts, Matrix, Router, Routes, Routing, Rows
+from vlm.backends.types import ELSEWHERE, Experts, Matrix, Router, Routes, Routing, Rows
 from vlm.errors import LoadError
 from vlm.layers.linear import Linear
 from vlm.layers.lora import LowRank
 from vlm.layers.mlp import GatedMLP
 from vlm.layers.weights import ALL, Weights, halves
+from vlm.llm.dispatch import Dispatcher
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,10 @@ class ExpertsConfig:
 
 
 class Mixture:
-    """A router and its experts. Each rank has its shard of every expert's inner width."""
+    """A router and its experts.
+
+    Each rank has its shard of every expert's inner width, or with expert parallelism whole experts.
+    """
 
     projection = None  # the router reads the rows too, so they are never quantized
 
@@ -70,13 +74,19 @@ class Mixture:
         weight = weights.take(f"{router}.weight", config.count, width)
         logit_bias = wide.take(f"{router}.bias", config.count) if config.router_bias else None
         self.router = Router(routing, weight, bias, logit_bias)
-        self.experts = config.load_experts(weights / "experts", width)
+        routed, self._dispatch = weights / "experts", None
+        if self._backend.mesh.layout.experts:
+            self._dispatch = Dispatcher(weights, config.count)
+            routed = routed.whole_experts(self._dispatch.own)
+        self.experts = config.load_experts(routed, width)
+        if self._dispatch:
+            self.experts = self._dispatch.share_of(self.experts)
         if self._backend.fp8_weights:
             both, dtype = (self.experts.gate_up, self.experts.down), self._backend.dtype
             first, second = (self._backend.quantize(dequantize(x, dtype)) for x in both)
             self.experts = replace(self.experts, gate_up=first, down=second)
         self._router_low = LowRank.load(wide / router, width, config.count)
-        self._lows = _load_lows(weights / "experts", config, width)
+        self._lows = _load_lows(routed, config, width)
         self.shared, self._shared_gate = None, None
         if config.shared_inner:
             scope = weights.either("shared_mlp", "shared_expert", "shared_experts")
@@ -106,6 +116,18 @@ class Mixture:
         shared: Callable[[], Tensor] | None = None,
     ) -> Tensor:
         """Return the weighted sum of each row's chosen experts, plus what `shared` returns."""
+        if self._dispatch:
+            return self._dispatch(self._mix, x, routes, adapters, shared)
+        return self._mix(x, routes, adapters, shared)
+
+    def _mix(
+        self,
+        x: Tensor,
+        routes: Routes,
+        adapters: Tensor | None,
+        shared: Callable[[], Tensor] | None,
+    ) -> Tensor:
+        """`combine`, for the experts of this rank."""
         if not any(self._lows):
             return self._backend.mix(x, routes, self.experts, shared)
         assert adapters is not None
@@ -139,6 +161,8 @@ class Mixture:
             gated(both, experts) if experts.limit else self._backend.gate(both, experts.activation)
         )
         made = project(inner, 1).view(rows, chosen, -1)
+        if self._dispatch:
+            made.masked_fill_((routes.ids == ELSEWHERE)[..., None], 0)
         return torch.bmm(routes.shares[:, None].to(x.dtype), made)[:, 0]
 
     def _run_shared(self, adapters: Tensor | None, x: Tensor) -> Tensor:
@@ -167,12 +191,14 @@ def _load(weights: Weights, count: int, width: int, inner: int, names: Sequence[
         both = [fused(scope, "gate_up_proj", 2 * inner, width) for scope in scopes]
         gate_up = join(both, dtype, lambda parts: torch.cat(parts, 1))
         return Experts(gate_up, fused(last, "down_proj", width, inner))
-    first = weights.shard(outputs=own)
+    first, held = weights.shard(outputs=own), range(count)[weights.experts]
+    for other in set(range(count)).difference(held):
+        (weights / other).skip()
     gates_and_ups = [
         join([first.matrix(f"{i}.{x}.weight", inner, width) for x in names[:2]], dtype)
-        for i in range(count)
+        for i in held
     ]
-    downs = [last.matrix(f"{i}.{names[2]}.weight", width, inner) for i in range(count)]
+    downs = [last.matrix(f"{i}.{names[2]}.weight", width, inner) for i in held]
     return Experts(stack(gates_and_ups, dtype), stack(downs, dtype))
 
 
@@ -186,4 +212,13 @@ def _load_lows(
         first = replace(
             first, up=torch.cat([first.up[:, half] for half in config.gates_and_ups(own)], 1)
         )
-    return first, LowRank.load_experts(weights.shard(inputs=own), "down_proj", count, inner, width)
+    last = LowRank.load_experts(weights.shard(inputs=own), "down_proj", count, inner, width)
+
+    def held(low: LowRank | None) -> LowRank | None:
+        if low is None or weights.experts == ALL:
+            return low
+        return replace(
+            low, down=low.down[weights.experts].clone(), up=low.up[weights.experts].clone()
+        )
+
+    return held(first), held(last)

@@ -39,25 +39,33 @@ class ForwardPass:
         self._auxiliary = [index for index in auxiliary if index < len(decoder.layers)]
         self._all_final = len(decoder.layers) in auxiliary
         self._groups = list(dict.fromkeys(decoder.cached_layers.values()))
-        self._prefill = decoder.backend.replayed(self._flat_body, _REPLAYED_ROWS)
+        # Groups that share experts would each capture at their own time, and pad to their own size.
+        mesh = decoder.backend.mesh
+        sizes = _REPLAYED_ROWS if mesh.capturable and not mesh.layout.lockstep else ()
+        self._prefill = decoder.backend.replayed(self._flat_body, sizes)
 
     def __call__(self, batch: ForwardBatch) -> HiddenStates:
-        """Compute the final states of `batch.wanted`, or of all rows in a decode step."""
+        """Compute the final states of `batch.wanted`, or of all rows in a decode step.
+
+        A stage that is not a pipeline's last returns all rows, as it must relay them.
+        """
         decoder, wanted = self._decoder, batch.wanted
         if wanted is None and not self._auxiliary:
             final = decoder(batch)
             return HiddenStates(final, [final] * self._all_final)
 
-        x, layer_inputs = decoder.embedding(batch)
+        x, layer_inputs = decoder.enter(batch)
         batch = replace(batch, layer_inputs=layer_inputs)
         if wanted is None:
             x, residual, *auxiliary = self._body(x, batch)
         else:
             kernels = [batch.kernels[group] for group in self._groups]
             x, residual, *auxiliary = self._prefill(_flatten(x, batch), kernels)
-            if not self._all_final:
+            if not decoder.is_last:
+                wanted = None
+            elif not self._all_final:
                 x, residual, batch, wanted = x[wanted], residual[wanted], _select(batch), None
-        final = decoder.norm.add(*decoder.layers[-1].feed_forward(x, residual, batch))[0]
+        final = decoder.leave(*decoder.layers[-1].feed_forward(x, residual, batch), batch)
         auxiliary += [final] * self._all_final
         return HiddenStates(final if wanted is None else final[wanted], auxiliary)
 
@@ -68,7 +76,7 @@ class ForwardPass:
         inputs = {}
         for layer in layers:
             if layer.index in self._auxiliary:
-                inputs[layer.index] = x.clone() if residual is None else x + residual
+                inputs[layer.index] = layer.stream(x, residual)
             if layer is not layers[-1]:
                 x, residual = layer(x, residual, batch)
         return [*layers[-1].mix(x, residual, batch), *(inputs[i] for i in self._auxiliary)]

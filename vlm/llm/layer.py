@@ -78,6 +78,15 @@ class DecoderLayer:
         """Run the block on [rows, width]."""
         return self.feed_forward(*self.mix(x, residual, batch), batch)
 
+    @property
+    def stays_with(self) -> int:
+        """The earliest layer that must be on the same stage of a pipeline."""
+        return self.mixer.cache_layer
+
+    def stream(self, x: Tensor, residual: Tensor | None) -> Tensor:
+        """Return a copy of the residual stream that these inputs of the layer stand for."""
+        return x.clone() if residual is None else x + residual
+
     def mix(self, x: Tensor, residual: Tensor | None, batch: ForwardBatch) -> tuple[Tensor, Tensor]:
         """Run the first half of the block: the only place where rows meet."""
         normed, residual = self.input_norm.feed(self.mixer.projection, x, residual)
@@ -109,6 +118,8 @@ class SandwichLayer(DecoderLayer):
 
 class DeepstackLayer(DecoderLayer):
     """One of the first blocks, after which media rows get further features from the encoder."""
+
+    stays_with = 0
 
     def feed_forward(self, x: Tensor, residual: Tensor, batch: ForwardBatch) -> Stream:
         """Run the second half of the block, then add this layer's deepstack features."""

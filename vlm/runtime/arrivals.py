@@ -17,7 +17,7 @@ from vlm.inputs import Request
 from vlm.models.registry import family_of
 from vlm.scheduler.scheduler import Scheduler
 from vlm.step import GrammarMatcher, Progress
-from vlm.wire import Abort, Stepped, Submit, ToWorker
+from vlm.wire import Abort, Stepped, Submit, ToWorker, Wake
 
 if TYPE_CHECKING:
     from vlm.runtime.matchers import Matchers
@@ -55,6 +55,7 @@ class Arrivals:
         self._compiling: dict[int, Request] = {}
         self._compiler = ThreadPoolExecutor(1, "vlm-grammars")
         self._matchers: Matchers | None = None
+        self.woken_for = 0  # the latest round that a group which shares the experts has called
 
     def report(self, progress: list[Progress]) -> None:
         """Send a step's progress to the front, with the scheduler's gauges."""
@@ -72,6 +73,8 @@ class Arrivals:
             elif isinstance(message, Abort):
                 self._compiling.pop(message.id, None)
                 self._scheduler.abort(message.id)
+            elif isinstance(message, Wake):
+                self.woken_for = max(self.woken_for, message.round)
             elif isinstance(message, Compiled) and message.id in self._compiling:
                 request = self._compiling.pop(message.id)
                 if isinstance(message.outcome, Progress):

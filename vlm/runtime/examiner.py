@@ -1,6 +1,6 @@
 """The half of `vlm doctor` that needs torch: `python -m vlm.runtime.examiner FD LOG_LEVEL`.
 
-It checks the device, and runs the worker's own sizing on a model built on the meta device.
+It checks the device, and predicts what would fit on it.
 """
 
 import contextlib
@@ -13,14 +13,15 @@ import torch
 from msgspec.structs import replace
 
 from vlm.backends import Backend, open_backend, open_device, probes
-from vlm.backends.group import Group
+from vlm.backends.mesh import Mesh
 from vlm.checkpoint import Checkpoint
 from vlm.config import EngineConfig
 from vlm.errors import LoadError
-from vlm.findings import Check, Examine, Examined, Fit
+from vlm.findings import Cards, Check, Examine, Examined, Fit
 from vlm.models.loading.adapters import PeftAdapter
-from vlm.models.loading.loader import Additions, outline, smaller_choices, still_to_do
-from vlm.runtime.sizing import needs_of, plan_sizes, room_after, room_on, room_on_card
+from vlm.models.loading.loader import Additions, still_to_do
+from vlm.runtime.fitting import Fitter
+from vlm.runtime.sizing import room_on, room_on_card
 from vlm.wire import Channel, Device, Failed, Load
 
 
@@ -36,16 +37,16 @@ def examine(config: EngineConfig, card: int | None) -> Examined:
     if card:
         return Examined(checks, Device(f"{card / 2**30:.3g} GiB card", True, card))
     try:
-        probe = Backend(open_device(config.device, Group(0, config.tensor_parallel)), torch.float32)
+        probe = Backend(open_device(config.device, 0, config.layout.ranks), torch.float32)
     except LoadError as error:
         remedy = "choose another --device, or plan for a GPU that is not here with --card"
         return Examined([*checks, Check("device", str(error), "problem", remedy)], None)
     return Examined(checks, Device(probe.name, probe.is_gpu, probe.total_memory()))
 
 
-def predict(config: EngineConfig, load: Load, card: int | None) -> Fit:
+def predict(config: EngineConfig, load: Load, card: int | None, cards: Cards | None = None) -> Fit:
     """Predicts the sizes that a worker would choose. Raises LoadError if it cannot be built."""
-    checkpoint, ranks = Checkpoint(Path(load.folder), config.overrides), config.tensor_parallel
+    checkpoint = Checkpoint(Path(load.folder), config.overrides)
     try:
         checkpoint.image_config  # noqa: B018 (reading it may fail)
     except LoadError:  # there is only config.json, and no size depends on how pixels are scaled
@@ -56,38 +57,21 @@ def predict(config: EngineConfig, load: Load, card: int | None) -> Fit:
         Checkpoint(Path(load.eagle)) if load.eagle else None,
     )
     config = replace(config, quantization=still_to_do(checkpoint, config.quantization))
-    model, parameters = outline(checkpoint, None, config.quantization, additions, Group(0, ranks))
+    fitter, layout = Fitter(checkpoint, additions, config), config.layout
 
     if card:
         dtype: str = "bfloat16" if config.dtype == "auto" else config.dtype
         room = room_on_card(card, config.max_memory)
     else:
         device = open_device(config.device)
-        backend = open_backend(
-            device, config.dtype, parameters, config.quantization, config.kv_cache_dtype
-        )
+        mesh = Mesh(neighbours=layout.ranks if device.type == "cpu" else 1)
+        given = fitter.parameters(layout), config.quantization, config.kv_cache_dtype, mesh
+        backend = open_backend(device, config.dtype, *given)
         dtype, room = str(backend.dtype).removeprefix("torch."), room_on(backend, config.max_memory)
     value_bytes = getattr(torch, dtype).itemsize
-    needs = needs_of(model, value_bytes, 1 if config.kv_cache_dtype == "fp8" else value_bytes)
-    fit = Fit(parameters * value_bytes, dtype)
-    given = checkpoint, config.quantization, additions, Group(0, ranks), value_bytes
-    try:
-        room = room_after(fit.weights_bytes, room, lambda: smaller_choices(*given))
-        sizes = plan_sizes(needs, room, config)
-    except LoadError as error:
-        return replace(fit, why_not=str(error))
-    budgets = sizes.budgets
-    return replace(
-        fit,
-        context=sizes.max_model_len,
-        picture_tokens=min(sizes.slice_tokens, sizes.max_model_len) * ("image" in model.encoders),
-        max_running=budgets.max_running,
-        kv_tokens=(budgets.pages - 1) * budgets.page_size,
-        window=budgets.window,
-        window_tokens=max(budgets.window_pages - 1, 0) * budgets.page_size,
-        state_slots=max(budgets.state_slots - 1, 0),
-        state_bytes=needs.state,
-    )
+    if cards:
+        return fitter.propose(cards, room, dtype, value_bytes)
+    return fitter.fit(layout, room, dtype, value_bytes)
 
 
 def main() -> None:
@@ -103,7 +87,7 @@ def main() -> None:
         while examined.device and isinstance(load := channel.receive(), Load):
             config = order.config.on_device(examined.device.memory)
             try:
-                channel.send(predict(config, load, order.card))
+                channel.send(predict(config, load, order.card, order.cards))
             except LoadError as error:
                 channel.send(Failed(str(error)))
 

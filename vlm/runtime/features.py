@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import msgspec
 import torch
 from msgspec.structs import replace
 from torch import Tensor
@@ -11,13 +12,10 @@ from vlm.backends import Backend
 from vlm.encoders.encoder import Encoder
 from vlm.inputs import MediaItem
 from vlm.models.model import Model
+from vlm.runtime.failures import why_failed
 from vlm.step import FeatureRows
 
 Piece = tuple[int, MediaItem]  # some of an item's slices, after the index of the first
-
-
-class EncoderFailed(RuntimeError):
-    """Raised on every rank when one rank's encoder fails, so that all leave the step together."""
 
 
 class Features:
@@ -27,6 +25,7 @@ class Features:
         self._backend, self._batch_tokens = backend, batch_tokens
         self._encoders, self._tuned = model.encoders, model.tuned_encoders
         self._held: dict[bytes, Tensor] = {}
+        self._failures: dict[bytes, str] = {}
 
     def __len__(self) -> int:
         return len(self._held)
@@ -59,6 +58,11 @@ class Features:
             # A copy, so that each is freed on its own
             self._held[digest] = torch.cat([pieces[first] for first in sorted(pieces)])
 
+    def failures(self, items: list[MediaItem]) -> dict[bytes, str]:
+        """Say, once, which of these items `encode` could not make, and why."""
+        failed = self._failures
+        return {item.digest: failed.pop(item.digest) for item in items if item.digest in failed}
+
     def share_out(self, items: list[MediaItem]) -> list[list[Piece]]:
         """List each rank's pieces. A piece goes to the rank with the fewest tokens so far."""
         ranks = range(self._backend.group.size)
@@ -71,18 +75,28 @@ class Features:
         return shares
 
     def _encode_own(self, pieces: list[MediaItem]) -> list[Tensor]:
-        """Compute each piece's features. With several ranks, they then agree that all succeeded."""
-        group, own, failure = self._backend.group, list[Tensor](), None
-        try:
-            for batch in self._batches(pieces):
-                own += self._encoder(batch[0])(batch).split([piece.tokens for piece in batch])
-        except Exception as error:
-            if group.size == 1:
-                raise
-            failure = error
-        if not group.least(int(failure is None), self._backend.device):
-            raise EncoderFailed("the encoder failed on a rank") from failure
+        """Compute each piece's features. Ranks then tell each other which items failed."""
+        own = [rows for batch in self._batches(pieces) for rows in self._encode_batch(batch)]
+        failed = {x.digest: self._failures[x.digest] for x in pieces if x.digest in self._failures}
+        if (group := self._backend.group).size > 1 and not group.least(not failed):
+            for theirs in group.exchange(msgspec.msgpack.encode(failed)):
+                self._failures |= msgspec.msgpack.decode(theirs)
         return own
+
+    def _encode_batch(self, batch: list[MediaItem]) -> list[Tensor]:
+        """Other ranks are waiting to run the step, so with any, a piece that fails gets zeros."""
+        backend, encoder = self._backend, self._encoder(batch[0])
+        try:
+            return list(encoder(batch).split([piece.tokens for piece in batch]))
+        except Exception as error:
+            if backend.mesh.layout.solitary:
+                raise
+            if len(batch) == 1:
+                self._failures[batch[0].digest] = why_failed(error)
+        if len(batch) > 1:
+            return [rows for piece in batch for rows in self._encode_batch([piece])]
+        shape = batch[0].tokens, encoder.feature_width
+        return [torch.zeros(shape, dtype=backend.dtype, device=backend.device)]
 
     def _encoder(self, item: MediaItem) -> Encoder[Any]:
         return self._tuned.get(item.adapter, self._encoders)[item.modality]

@@ -38,7 +38,7 @@ class Graphs(Generic[Result]):
     ) -> None:
         """`body` takes what `Planner.plan` gives. It is captured for up to `rows` chunks."""
         self._backend = backend
-        self._padding = Chunk(
+        self.padding = Chunk(
             id=-1,
             request_slot=sizes.budgets.max_running,
             start=0,
@@ -52,17 +52,22 @@ class Graphs(Generic[Result]):
 
         def capture(size: int) -> _Graph[Result]:
             planner = Planner(backend, groups, sizes.budgets.page_size, (size, sizes.max_model_len))
-            padding, kernels = planner.plan([self._padding] * size, [])
+            padding, kernels = planner.plan([self.padding] * size, [])
             inputs = backend.upload(padding).clone()
             return _Graph(size, inputs, planner, backend.capture(lambda: body(inputs, kernels)))
 
         # The largest is captured first, so that the others fit in its memory.
-        self._graphs = [capture(size) for size in reversed(backend.graph_sizes(rows))][::-1]
+        worthwhile = backend.graph_sizes(rows) if backend.mesh.capturable else []
+        self._graphs = [capture(size) for size in reversed(worthwhile)][::-1]
         self.most = self._graphs[-1].size if self._graphs else 0
 
-    def load(self, chunks: list[Chunk]) -> Callable[[], Result]:
-        """Return the replay. Its result ends in padding, and lasts until the next graph runs."""
-        graph = self._graphs[bisect_left(self._graphs, len(chunks), key=lambda each: each.size)]
-        inputs, _ = graph.planner.plan(chunks + [self._padding] * (graph.size - len(chunks)), [])
+    def load(self, chunks: list[Chunk], rows: int = 0) -> Callable[[], Result]:
+        """Return the replay of a graph for the chunks, or for more `rows`.
+
+        Its result ends in padding, and lasts until the next graph runs.
+        """
+        rows = max(rows, len(chunks))
+        graph = self._graphs[bisect_left(self._graphs, rows, key=lambda each: each.size)]
+        inputs, _ = graph.planner.plan(chunks + [self.padding] * (graph.size - len(chunks)), [])
         self._backend.upload(inputs, graph.inputs)
         return graph.replay

@@ -6,6 +6,7 @@ from functools import partial
 from itertools import accumulate
 
 import torch
+from msgspec.structs import astuple
 from torch import Tensor
 
 from vlm.backends import Backend
@@ -18,6 +19,7 @@ from vlm.runtime.caches import Kernels, Planner, allocate
 from vlm.runtime.drafter import Drafter
 from vlm.runtime.features import Features
 from vlm.runtime.graphs import Graphs
+from vlm.runtime.relay import Relay
 from vlm.runtime.sampler import Sampled, Sampler
 from vlm.runtime.scoring import Scored, score
 from vlm.runtime.sizing import Sizes
@@ -37,7 +39,12 @@ class Runner:
         backend.lean = sizes.lean
         self.backend, self._head, self._page_size = backend, decoder.head, budgets.page_size
         self.features = Features(backend, model, sizes.tower_tokens)
-        self._adapted = model.adapters > 0
+        self._adapted, self.is_first, self._is_last = (
+            model.adapters > 0,
+            decoder.is_first,
+            decoder.is_last,
+        )
+        self._relay = Relay(backend, decoder.relayed_width, sizes.decode_rows * (not self.is_first))
         self._sampler = Sampler(backend, budgets.max_running, decoder.config.vocab_size)
         # What sampling needs of the last forward pass, beside its logits
         self._states: Tensor | None = None
@@ -55,21 +62,29 @@ class Runner:
         self._drafter = head and Drafter(backend, head, sizes, self._sampler.tokens)
 
     def forward(self, plan: StepPlan) -> Tensor:
-        """Compute logits, with a row for each chunk that samples, and for each draft."""
+        """Compute logits, with a row for each chunk that samples, and for each draft.
+
+        A stage before a pipeline's last relays its hidden states instead, and returns those.
+        """
         self._follow, self._scored = None, []  # a failed step's would hold on to its tensors
-        self.features.forget(plan.evict)
-        self.backend.group.broadcast(self._sampler.tokens)  # only rank 0 samples
-        if plan.encode:
-            self.features.encode(plan.encode)
-        rows = sum(chunk.end - chunk.start for chunk in plan.decodes)
-        self._drafts = self._draft(plan.decodes) if rows > len(plan.decodes) else None
-        if plan.prefills or rows > self._graphs.most:
-            batch, states = self._run(plan, rows)
+        if self.is_first:
+            self._prepare_inputs(plan)
+        decodes = plan.decodes if plan.decodes or plan.prefills else [self._graphs.padding]
+        rows = sum(chunk.end - chunk.start for chunk in decodes)
+        self._drafts = self._draft(decodes) if rows > len(decodes) else None
+        # Groups that share experts all replay the same graph, or none.
+        padded, prefills = astuple(plan.lockstep) if plan.lockstep else (rows, plan.prefills)
+        if prefills or padded > self._graphs.most:
+            self.backend.lockstep_rows = padded
+            batch, states = self._run(decodes, plan.prefills, rows)
             self._states = states.final
         else:
-            batch, states = self._replay(plan.decodes, rows)
+            batch, states = self._replay(decodes, rows, padded)
             self._states = None
-        if self._drafter:
+        if not self._is_last:
+            self._relay.send(states.final)
+            return states.final
+        if self._drafter and plan.chunks:
             self._follow = partial(self._drafter.follow, plan.chunks, batch, states.auxiliary)
         else:
             self.auxiliary = states.auxiliary
@@ -89,6 +104,17 @@ class Runner:
         if self._follow:
             self._follow()
 
+    def _prepare_inputs(self, plan: StepPlan) -> None:
+        """Get the tokens and the features that the embedding reads. Only a leader samples."""
+        self.features.forget(plan.evict)
+        if self._is_last:
+            self.backend.group.broadcast(self._sampler.tokens)
+        elif plan.decodes:
+            given = [(buffer_index(c.request_slot, c.start), c.token or 0) for c in plan.decodes]
+            self._sampler.tokens.index_copy_(0, *self.backend.indices(given).unbind(1))
+        if plan.encode:
+            self.features.encode(plan.encode)
+
     def _draft(self, decodes: list[Chunk]) -> Download:
         """Put the drafts in the token buffer. Returns the tokens of all the step's rows."""
         tokens, indices = self._sampler.tokens, self.backend.indices
@@ -104,37 +130,43 @@ class Runner:
         places = [buffer_index(c.request_slot, i) for c in decodes for i in range(c.start, c.end)]
         return self.backend.download([tokens[indices(places)]])
 
-    def _run(self, plan: StepPlan, decoded: int) -> Pass:
+    def _run(self, decodes: list[Chunk], prefills: list[Chunk], decoded: int) -> Pass:
         """Run a step that no decode graph fits. Its first `decoded` rows are decodes."""
-        inputs, kernels = self._planner.plan(plan.decodes, plan.prefills)
-        bounds = [*accumulate((c.end - c.start for c in plan.prefills), initial=decoded)]
+        inputs, kernels = self._planner.plan(decodes, prefills)
+        bounds = [*accumulate((c.end - c.start for c in prefills), initial=decoded)]
         features = [
             (first + rows.offset, self.features.rows(rows))
-            for chunk, first in zip(plan.prefills, bounds, strict=False)
+            for chunk, first in zip(prefills, bounds, strict=False)
             for rows in chunk.features
+            if self.is_first
         ]
         wanted = [*range(decoded)]
-        wanted += [end - 1 for c, end in zip(plan.prefills, bounds[1:], strict=True) if c.sampling]
+        wanted += [end - 1 for c, end in zip(prefills, bounds[1:], strict=True) if c.sampling]
         # A step that samples nothing still returns a row, so that no kernel gets an empty batch.
         wanted = wanted or [0]
         batch = self._batch(self.backend.upload(inputs), decoded, kernels)
         batch = replace(batch, features=features, wanted=self.backend.indices(wanted))
-        if not any(chunk.scoring for chunk in plan.prefills):
+        if not self.is_first:
+            batch = replace(batch, relayed=self._relay.receive(bounds[-1], for_graph=False))
+        if not (self._is_last and any(chunk.scoring for chunk in prefills)):
             return batch, self._decoder(batch)
         states = self._decoder(replace(batch, wanted=self.backend.indices([*range(bounds[-1])])))
         self._scored = [
             score(self._head, chunk, states.final[first:], self._adapted)
-            for chunk, first in zip(plan.prefills, bounds, strict=False)
+            for chunk, first in zip(prefills, bounds, strict=False)
             if chunk.scoring
         ]
         return batch, replace(states, final=states.final[batch.wanted])
 
-    def _replay(self, decodes: list[Chunk], rows: int) -> Pass:
+    def _replay(self, decodes: list[Chunk], rows: int, padded: int) -> Pass:
         """Replay a decode graph. A draft is one more decode, so it needs no graph of its own."""
         if rows > len(decodes):
             size = self._page_size
             decodes = [row_of(c, index, size) for c in decodes for index in range(c.start, c.end)]
-        batch, states = self._graphs.load(decodes)()
+        replay = self._graphs.load(decodes, padded)
+        if not self.is_first:
+            self._relay.receive(rows, for_graph=True)
+        batch, states = replay()
         if self._drafter or self._adapted:  # they read the batch, so its padding is cut off
             batch = replace(
                 batch,
@@ -147,7 +179,10 @@ class Runner:
 
     def _decode(self, inputs: Tensor, kernels: Kernels) -> Pass:
         """The pass that decode graphs capture."""
-        batch = self._batch(inputs, inputs.shape[1], kernels)
+        self.backend.lockstep_rows = rows = inputs.shape[1]
+        batch = self._batch(inputs, rows, kernels)
+        if not self.is_first:
+            batch = replace(batch, relayed=self._relay.latest[:rows])
         return batch, self._decoder(batch)
 
     def _batch(self, inputs: Tensor, decoded: int, kernels: Kernels) -> ForwardBatch:

@@ -99,7 +99,7 @@ def plan_sizes(needs: Needs, room: Room, config: EngineConfig) -> Sizes:
         raise LoadError(f"max_model_len is {wanted}, but the model's is {needs.max_positions}")
     fixed_slots = config.max_running or (0 if gpu else _CPU_SLOTS)
     step_tokens = tuning.step_tokens or max(2048, 2 * fixed_slots)
-    smooth_tokens = (tuning.smooth_tokens or _SMOOTH_TOKENS * gpu) * (config.tensor_parallel == 1)
+    smooth_tokens = (tuning.smooth_tokens or _SMOOTH_TOKENS * gpu) * config.layout.solitary
     speculation = None
     if config.draft_model:
         speculation = Speculation(_DRAFT_ROWS[gpu], needs.draft_head, tuning.least_accepted)
@@ -152,7 +152,10 @@ def plan_sizes(needs: Needs, room: Room, config: EngineConfig) -> Sizes:
     good = max(asked or 0, _GOOD_CONTEXT)
     lean = gpu and spare(slice_tokens, good) < _SPEED_SPACE
     kernels = _SPEED_SPACE if gpu and not lean else 0
-    photos = gpu and config.jpeg_decoder == "auto" and needs.features > 0
+    # With several ranks, its threads' allocations could deadlock NCCL.
+    photos = (
+        gpu and config.jpeg_decoder == "auto" and needs.features > 0 and config.layout.ranks == 1
+    )
     photos = photos and spare(slice_tokens, good) > kernels + 4 * _PHOTO_SPACE
     kernels += _PHOTO_SPACE * photos
     if (extra := spare(slice_tokens, good) - kernels) > 0:
@@ -200,6 +203,7 @@ def plan_sizes(needs: Needs, room: Room, config: EngineConfig) -> Sizes:
         window_pages=window and window // tuning.page_size + 1,
         state_slots=states and states + 1,
         short_context=needs.short_context,
+        stages=config.pipeline_parallel,
         reply_window=needs.reply_window,
     )
     if needs.two_way:
@@ -258,15 +262,13 @@ def needs_of(model: Model, value_bytes: int, cache_bytes: int) -> Needs:
 
 
 def room_on(backend: Backend, max_memory: int | None) -> Room:
-    """Measure what this process may still take. All ranks agree on it."""
+    """Measure what this process may still take."""
     free = backend.free_memory()
     if backend.is_gpu:
         free -= _headroom(backend.total_memory())
-    else:
-        free //= backend.group.size
+    free //= backend.mesh.neighbours
     left = free if max_memory is None else min(free, max_memory - backend.used_memory())
-    size = backend.group.least(left, backend.device)
-    return Room(size, backend.is_gpu, _where(backend.name, max_memory))
+    return Room(left, backend.is_gpu, _where(backend.name, max_memory))
 
 
 def room_on_card(total: int, max_memory: int | None) -> Room:

@@ -1,37 +1,37 @@
-"""Loads the model that the front asks for, then serves its requests, or follows rank 0."""
+"""Loads the model that the front asks for, then serves its requests, or follows its leader."""
 
+import dataclasses
 import gc
-import logging
-import time
 from functools import partial
 from pathlib import Path
 from queue import SimpleQueue
-from typing import NoReturn
 
 import torch
 from msgspec.structs import replace
 
+from vlm import peers
 from vlm.backends import Backend, open_backend, open_device
-from vlm.backends.group import ALONE, Group
+from vlm.backends.mesh import SOLE, Mesh
 from vlm.checkpoint import Checkpoint
 from vlm.config import EngineConfig
 from vlm.errors import LoadError
 from vlm.models.loading.adapters import PeftAdapter
-from vlm.models.loading.loader import Additions, audit, build, smaller_choices, still_to_do
+from vlm.models.loading.loader import Additions, build, outline, smaller_choices, still_to_do
 from vlm.models.loading.sources import RandomTensors, StoredTensors
+from vlm.models.loading.stages import Parts
 from vlm.models.model import Model
+from vlm.runtime.agreement import agree_on_sizes, agree_on_stage
 from vlm.runtime.arrivals import Arrivals, Inbox
-from vlm.runtime.features import EncoderFailed
+from vlm.runtime.failures import why_stopped
+from vlm.runtime.lockstep import Rounds
 from vlm.runtime.loop import Loop
 from vlm.runtime.photos import serve_photos
 from vlm.runtime.profiling import listen_for_profile_requests
-from vlm.runtime.ranks import Followers, what_failed
+from vlm.runtime.ranks import Followers, Leader
 from vlm.runtime.runner import Runner
-from vlm.runtime.sizing import Sizes, choose_sizes, describe_groups, room_after, room_on
+from vlm.runtime.sizing import Sizes, describe_groups, room_after, room_on
 from vlm.scheduler.scheduler import Scheduler
-from vlm.wire import Channel, Device, Failed, Load, Open, Photo, Ready, Step, ToWorker
-
-log = logging.getLogger("vlm")
+from vlm.wire import Channel, Device, Failed, Join, Load, Open, Photo, Ready, ToWorker
 
 
 @torch.inference_mode()
@@ -40,18 +40,19 @@ def run(channel: Channel[ToWorker], inbox: Inbox, photos: SimpleQueue[Photo]) ->
     opening = inbox.get()
     assert isinstance(opening, Open)
     try:
-        if opening.rank:
-            _follow(opening, channel, inbox)
-        else:
-            _lead(opening, channel, inbox, photos)
+        _work(opening, channel, inbox, photos)
     except LoadError as error:
         channel.send(Failed(str(error)))
     except torch.OutOfMemoryError:
         channel.send(Failed("too little memory: the device ran out while the model was loading"))
+    except Exception as error:
+        if opening.config.layout.ranks == 1:
+            raise
+        channel.send(Failed(why_stopped(opening.seat.rank, error)))
 
 
 def load_model(
-    device: torch.device, config: EngineConfig, load: Load, group: Group = ALONE
+    device: torch.device, config: EngineConfig, load: Load, mesh: Mesh = SOLE
 ) -> tuple[Backend, Model]:
     """Load this rank's weights, after checking all that the files' headers can tell."""
     checkpoint = Checkpoint(Path(load.folder), config.overrides)
@@ -63,21 +64,31 @@ def load_model(
     )
     shapes = stored.shapes if stored else None
     config = replace(config, quantization=still_to_do(checkpoint, config.quantization))
-    parameters = audit(checkpoint, shapes, config.quantization, additions, group)
+    whole, parameters = outline(checkpoint, shapes, config.quantization, additions, mesh)
+    total = parameters
+    if mesh.layout.pipeline > 1:
+        parts = Parts.of(whole, parameters, config.quantization)
+        layers = agree_on_stage(mesh, parts)
+        mesh, parameters = dataclasses.replace(mesh, layers=layers), parts.on(layers)
     backend = open_backend(
-        device, config.dtype, parameters, config.quantization, config.kv_cache_dtype, group
+        device, config.dtype, parameters, config.quantization, config.kv_cache_dtype, mesh
     )
     size = backend.dtype.itemsize
-    smaller = partial(smaller_choices, checkpoint, config.quantization, additions, group, size)
+    smaller = partial(
+        smaller_choices, checkpoint, config.quantization, additions, mesh, size * parameters / total
+    )
     room_after(parameters * size, room_on(backend, config.max_memory), smaller)
+    mesh.world.barrier()  # none takes memory that another has yet to measure
     if config.max_memory:
         backend.limit_memory(config.max_memory)
     torch.manual_seed(0)
     model = build(checkpoint, stored or RandomTensors(), backend, additions, config.quantization)
     if stored:
         stored.close()
-    if load.unprintable:
+    if load.unprintable and model.decoder.is_last:
         model.decoder.head.mute(load.unprintable)
+    if mesh.fuses:
+        backend.prepare_sum_norm(model.decoder.config.width)
     return backend, model
 
 
@@ -86,69 +97,71 @@ def describe(backend: Backend, config: EngineConfig, model: Model, sizes: Sizes)
     decoder, budgets, length = model.decoder.config, sizes.budgets, sizes.max_model_len
     why = "the checkpoint's" if length == decoder.max_positions else "all that fits"
     rounded = f" with {config.quantization.upper()} weights" if config.quantization else ""
+    layout, pool = config.layout, (budgets.pages - 1) * budgets.page_size
+    ranks = f", in {layout.ranks} ranks ({layout.flags})" * (layout.ranks > 1)
     summary = (
         f"{str(backend.dtype).removeprefix('torch.')}{rounded} "
-        f"on the {backend.name}{f', in {backend.group.size} ranks' * (backend.group.size > 1)}; "
+        f"on the {backend.name}{ranks}; "
         f"a context of {length} tokens ({'as asked' if config.max_model_len else why}); "
-        f"a KV pool of {(budgets.pages - 1) * budgets.page_size}"
+        f"a KV pool of {pool}{' in each group' * (layout.data > 1)}"
         f"{' in FP8' * (config.kv_cache_dtype == 'fp8')}"
         f"{''.join(f'; {each}' for each in describe_groups(budgets))}"
         f"{f'; drafts by {config.draft_model}' * bool(config.draft_model)}"
     )
     limits = budgets.max_running, budgets.feature_tokens, sizes.slice_tokens, decoder.vocab_size
-    return Ready(summary, length, *limits, model.decoder.generates)
+    return Ready(summary, length, *limits, model.decoder.generates, kv_tokens=pool)
 
 
-def _lead(
+def _work(
     opening: Open, channel: Channel[ToWorker], inbox: Inbox, photos: SimpleQueue[Photo]
-) -> NoReturn:
-    config, group = opening.config, Group(0, opening.config.tensor_parallel)
-    device = open_device(config.device, group)
-    followers = Followers(opening, channel.send) if group.size > 1 else None
-    probe = Backend(device, torch.float32)
-    channel.send(Device(probe.name, probe.is_gpu, probe.total_memory()))
-    config = config.on_device(probe.total_memory())
-
+) -> None:
+    seat, (config, device, mesh) = opening.seat, _open(opening, channel, inbox)
     load = inbox.get()
     assert isinstance(load, Load)
-    if followers:
-        followers.tell(load)
-        followers.join(device)
-    backend, model = load_model(device, config, load, group)
-    sizes = choose_sizes(backend, config, model)
+    backend, model = load_model(device, config, load, mesh)
+    sizes = agree_on_sizes(backend, config, model)
     runner = Runner(backend, model, sizes)
+    ready, layout = describe(backend, config, model, sizes), mesh.layout
+    end = None  # of the sockets within its group
+    if layout.tensor * layout.pipeline > 1:
+        end = Followers(mesh, seat) if seat.rank in layout.leaders else Leader(mesh, seat, inbox)
     decodes = sizes.photos and serve_photos(backend, photos, channel.send)
-    channel.send(replace(describe(backend, config, model, sizes), decodes_photos=decodes))
-    scheduler, vocab_size = Scheduler(sizes.budgets), model.decoder.config.vocab_size
-    checkpoint = Checkpoint(Path(load.folder), config.overrides)
-    arrivals = Arrivals(scheduler, checkpoint, vocab_size, inbox, channel.send)
-    loop = Loop(scheduler, runner, arrivals.report, followers)
+    channel.send(replace(ready, decodes_photos=decodes))
     listen_for_profile_requests()
     gc.freeze()  # a full collection over torch's modules would stall a step
-    while True:
-        if (idle := not loop.turn()) and inbox.empty():
-            backend.rest()
-        arrivals.take(idle)
-
-
-def _follow(opening: Open, channel: Channel[ToWorker], inbox: Inbox) -> None:
-    config, group = opening.config, Group(opening.rank, opening.config.tensor_parallel)
-    device, load = open_device(config.device, group), inbox.get()
-    assert isinstance(load, Load)
-    group.join(device, opening.port, None)
-    config = config.on_device(Backend(device, torch.float32).total_memory())
-    backend, model = load_model(device, config, load, group)
-    runner = Runner(backend, model, choose_sizes(backend, config, model))
-    gc.freeze()
     try:
-        while isinstance(step := inbox.get(), Step):
-            try:
-                runner.forward(step.plan)
-            except EncoderFailed as error:  # rank 0 got it too, and takes the step back
-                if error.__cause__:
-                    log.exception("the encoder failed on rank %d", group.rank)
-            runner.finish()
-    except Exception as error:
-        time.sleep(1)  # if the error only follows from another rank's end, this one ends meanwhile
-        log.exception("a step failed on rank %d", group.rank)
-        channel.send(Failed(f"rank {group.rank} {what_failed(error)}"))
+        if isinstance(end, Leader):
+            return end.follow(runner)
+        scheduler, checkpoint = (
+            Scheduler(sizes.budgets),
+            Checkpoint(Path(load.folder), config.overrides),
+        )
+        arrivals = Arrivals(scheduler, checkpoint, ready.vocab_size, inbox, channel.send)
+        rounds = Rounds(mesh.leaders, channel.send, lambda: arrivals.woken_for)
+        loop = Loop(scheduler, runner, arrivals.report, end, rounds if layout.lockstep else None)
+        while True:
+            if (idle := not loop.turn()) and inbox.empty():
+                backend.rest()
+            arrivals.take(idle)
+    except torch.OutOfMemoryError as error:
+        channel.send(Failed(why_stopped(seat.rank, error)))
+
+
+def _open(
+    opening: Open, channel: Channel[ToWorker], inbox: Inbox
+) -> tuple[EngineConfig, torch.device, Mesh]:
+    """Open the device, tell the front of it, and meet any other ranks."""
+    config, seat = opening.config, opening.seat
+    device, mesh = (
+        open_device(config.device, seat.index, seat.neighbours),
+        Mesh.of(config, seat.rank),
+    )
+    probe, several = Backend(device, torch.float32), mesh.layout.ranks > 1
+    listener = peers.listen(seat.address) if several and not seat.rank else None
+    port = listener.getsockname()[1] if listener else 0
+    channel.send(Device(probe.name, probe.is_gpu, probe.total_memory(), port))
+    if several:
+        where = inbox.get()
+        assert isinstance(where, Join)
+        mesh = mesh.joined(device, seat, where, listener)
+    return config.on_device(probe.total_memory()), device, mesh

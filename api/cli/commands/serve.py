@@ -24,6 +24,7 @@ from vlm import LoadError
 from vlm.batch.runners import cluster
 from vlm.config import engine_config, parse_bytes
 from vlm.engine.engine import Engine
+from vlm.engine.transport.cluster import join
 from vlm.host import total_memory
 from vlm_api.app import create_app
 from vlm_api.cli import spelling, vllm_flags
@@ -75,8 +76,14 @@ def add_flags(parser: ArgumentParser) -> None:
     add("--max-queue", type=int, default=4096, metavar="N", help="requests open at once (4096)")
     add("--max-queue-size", metavar="SIZE", help="what they may hold (a quarter of the memory)")
     add("--drain-timeout", type=float, default=30, metavar="SECONDS", help="after SIGTERM (30)")
-    add("--replicas", type=int, metavar="N", help="run N engines, one for each GPU, on Ray Serve")
-    add("--ray", nargs="?", const=cluster.LOCAL, metavar="ADDRESS", help="auto or HOST:PORT")
+    add("--replicas", type=int, metavar="N", help="run N copies of the model, on Ray Serve")
+    add(
+        "--ray",
+        nargs="?",
+        const=cluster.LOCAL,
+        metavar="ADDRESS",
+        help="a cluster for the replicas and their ranks: auto or HOST:PORT",
+    )
     add("--allow-priority", action="store_true", help="let a negative priority go before others")
     add_storage_flags(parser)
     add_engine_flags(parser, several_names=True)
@@ -130,9 +137,16 @@ def _serve(flags: Namespace, stack: ExitStack) -> int:
     queue, replicas = Queue(flags.max_queue, room, flags.allow_priority), None
     storage = stack.enter_context(closing(open_storage(flags)))
     listener = listen(flags.host, flags.port)
+    as_vllm = flags.ray is None and flags.ray_if_running and own.config.layout.ranks > 1
+    if as_vllm and _joins_cluster():
+        flags.ray, flags.replicas = "auto", flags.replicas or 1
     if flags.replicas is not None or flags.ray is not None:
         ray = cluster.connected(flags.ray or cluster.LOCAL, flags.replicas, own.config)
-        replicas = Replicas(stack.enter_context(ray), own.policy, queue, flags.aliases)
+        placement = stack.enter_context(ray)
+        if placement.config.ray and placement.replicas == 1:  # only its ranks are elsewhere
+            own = Engine(placement.config, policy)
+        else:
+            replicas = Replicas(placement, own.policy, queue, flags.aliases)
     address, port = listener.getsockname()[:2]
     is_local, engine = ipaddress.ip_address(address).is_loopback, replicas or own
     hosts = {name.lower() for name in (flags.host, *flags.allow_host)}
@@ -187,6 +201,15 @@ def _keep_running(engine: Engine | Replicas, ready: Callable[[], None]) -> None:
                 if pause == _PAUSES[-1]:
                     raise
                 log.error("%s; trying again", error)
+
+
+def _joins_cluster() -> bool:
+    try:
+        join("auto")
+    except LoadError as error:
+        log.info("all ranks start on this machine (%s)", error)
+        return False
+    return True
 
 
 def _check(flags: Namespace) -> None:

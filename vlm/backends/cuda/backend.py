@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from vlm.backends.cuda import flashinfer_sum
 from vlm.backends.cuda.attention import SplitPaged
 from vlm.backends.cuda.delta import TritonDelta
 from vlm.backends.cuda.graphs import Replayed
@@ -76,6 +77,7 @@ class CudaBackend(Backend):
     """Triton kernels, FlashInfer and CUDA graphs, in place of the reference's plain torch."""
 
     _capturing = False  # a decode step
+    _fused_sum: flashinfer_sum.SumNorm | None = None
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(device, dtype)
@@ -180,6 +182,21 @@ class CudaBackend(Backend):
         self, x: Tensor, residual: Tensor | None, weight: Tensor, bias: Tensor | None, eps: float
     ) -> tuple[Tensor, Tensor]:
         return norms.norm(x, residual, weight, bias, eps)
+
+    def prepare_sum_norm(self, width: int) -> None:
+        def plain(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+            return Backend.sum_norm(self, x, residual, weight, None, eps)
+
+        row = torch.empty(width, dtype=self.dtype, device=self.device)
+        self._fused_sum = flashinfer_sum.checked_kernel(self.group, row, plain)
+
+    def sum_norm(
+        self, x: Tensor, residual: Tensor | None, weight: Tensor, bias: Tensor | None, eps: float
+    ) -> tuple[Tensor, Tensor]:
+        suits = bias is None and weight.dtype == x.dtype and len(x) <= flashinfer_sum.MOST_ROWS
+        if self._fused_sum and suits and residual is not None:
+            return self._fused_sum(x, residual, weight, eps)
+        return super().sum_norm(x, residual, weight, bias, eps)
 
     def sandwich_norm(
         self, x: Tensor, residual: Tensor, post: Tensor, pre: Tensor, eps: float, scale: float = 1.0

@@ -12,7 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from vlm import host
-from vlm.backends.group import ALONE
+from vlm.backends.group import Group
+from vlm.backends.mesh import SOLE
 from vlm.backends.reference.activations import ACTIVATIONS
 from vlm.backends.reference.attention import ReferencePaged, attend_packed, rotate, store
 from vlm.backends.reference.delta import ReferenceDelta
@@ -64,7 +65,8 @@ class _Arrived:
 class Backend:
     """The reference backend: plain torch, on any device."""
 
-    group = ALONE
+    mesh = SOLE
+    lockstep_rows = 0  # what each data-parallel group pads this step's rows to, for shared experts
     fp8_encoders = False  # the encoders' blocks are rounded to FP8 as well as the decoder's
     lean = False  # memory is short, so do without what trades it for speed
     _pause: Callable[[int], None] | None = None
@@ -73,6 +75,11 @@ class Backend:
         self.device, self.dtype = device, dtype
         self.is_gpu = device.type == "cuda"
         self.fp8_weights, self.cache_dtype = False, dtype  # the decoder's; `use_fp8` changes them
+
+    @property
+    def group(self) -> Group:
+        """The tensor-parallel ranks, which are all that most layers need to know of the mesh."""
+        return self.mesh.tensor
 
     def use_fp8(self, weights: bool, cache: bool) -> None:
         """Call it before the model is built. A CPU only emulates FP8, saving memory and no time."""
@@ -242,6 +249,15 @@ class Backend:
         wide = total.float()
         scaled = wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)
         return (weight * scaled.to(weight.dtype)).to(x.dtype), total
+
+    def prepare_sum_norm(self, width: int) -> None:
+        """Set up any faster `sum_norm` for rows of this width. All ranks call it together."""
+
+    def sum_norm(
+        self, x: Tensor, residual: Tensor | None, weight: Tensor, bias: Tensor | None, eps: float
+    ) -> tuple[Tensor, Tensor]:
+        """Like `norm`, of the sum of the tensor-parallel ranks' `x`, which it may overwrite."""
+        return self.norm(self.group.sum(x), residual, weight, bias, eps)
 
     def sandwich_norm(
         self, x: Tensor, residual: Tensor, post: Tensor, pre: Tensor, eps: float, scale: float = 1.0

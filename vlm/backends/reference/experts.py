@@ -6,7 +6,7 @@ from torch import Tensor
 
 from vlm.backends.reference.activations import ACTIVATIONS
 from vlm.backends.reference.quantized import dequantize
-from vlm.backends.types import Experts, Matrix, Router, Routes
+from vlm.backends.types import ELSEWHERE, Experts, Matrix, Router, Routes
 
 
 def choose(logits: Tensor, router: Router) -> Routes:
@@ -33,7 +33,7 @@ def choose(logits: Tensor, router: Router) -> Routes:
 def mix(x: Tensor, routes: Routes, experts: Experts) -> Tensor:
     """Return the weighted sum of each row's experts."""
     out = torch.zeros_like(x, dtype=torch.float32)
-    for expert in routes.ids.unique().tolist():
+    for expert in _held(routes.ids):
         rows, ranks = torch.where(routes.ids == expert)
         both = _linear(x[rows], experts.gate_up, expert, experts.gate_up_bias)
         made = _linear(gated(both, experts), experts.down, expert, experts.down_bias)
@@ -52,10 +52,14 @@ def gated(both: Tensor, experts: Experts) -> Tensor:
 def by_expert(ids: Tensor, x: Tensor, weights: Matrix) -> Tensor:
     """`x` has a row for each of `ids`."""
     out = x.new_empty(len(x), weights.shape[1])
-    for expert in ids.unique().tolist():
+    for expert in _held(ids):
         own = ids.flatten() == expert
         out[own] = _linear(x[own], weights, expert)
     return out
+
+
+def _held(ids: Tensor) -> list[int]:
+    return [expert for expert in ids.unique().tolist() if expert != ELSEWHERE]
 
 
 def _linear(x: Tensor, weights: Matrix, expert: int, biases: Tensor | None = None) -> Tensor:

@@ -1,12 +1,11 @@
 """Starts or joins Ray, and decides how many engines it runs."""
 
-import importlib.util
+import importlib
 import logging
 import math
 import os
 import secrets
 import signal
-import socket
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
@@ -17,7 +16,8 @@ from typing import Any
 import msgspec
 
 from vlm.batch.runners.engine import chosen_model
-from vlm.config import EngineConfig
+from vlm.config import EngineConfig, check_cluster
+from vlm.engine.transport.cluster import Nodes, join, require_ray
 from vlm.errors import LoadError
 
 log = logging.getLogger("vlm")
@@ -33,6 +33,7 @@ class Placement:
     replicas: int
     gpus: int
     cpus: float
+    on_gpus: bool  # also if it asks for none, since its ranks are placed apart from it
 
     @property
     def resources(self) -> dict[str, Any]:
@@ -42,22 +43,16 @@ class Placement:
     @property
     def max_running(self) -> int:
         """The requests that one engine runs at once, as far as that is known before it loads."""
-        return self.config.max_running or (256 if self.gpus else 16)
+        each = self.config.max_running or (256 if self.on_gpus else 16)
+        return each * self.config.data_parallel
 
 
 def check(address: str, replicas: int | None, config: EngineConfig) -> None:
     """Refuse the mistakes that need no Ray to be found."""
-    if not importlib.util.find_spec("ray"):
-        raise LoadError("this needs Ray: pip install 'ray[data,serve]'")
+    require_ray()
     if replicas is not None and replicas < 1:
         raise LoadError("--replicas must be at least 1")
-    if ":" in config.device:
-        raise LoadError(
-            "Ray assigns the GPUs, so --device takes no number; set CUDA_VISIBLE_DEVICES"
-        )
-    host, _, port = address.rpartition(":")
-    if address not in (LOCAL, "auto") and ("/" in host or not (host and port.isdecimal())):
-        raise LoadError(f"--ray takes auto or the head's HOST:PORT, not {address!r}")
+    check_cluster(address, config.device, LOCAL)
 
 
 @contextmanager
@@ -76,30 +71,27 @@ def connected(address: str, replicas: int | None, config: EngineConfig) -> Itera
     on_term = signal.getsignal(signal.SIGTERM)
     with redirect_stdout(sys.stderr):  # Ray prints its news, and holds repeats back until it ends
         try:
-            _init(address)
+            if address == LOCAL:
+                _start_local()
+            else:
+                join(address)
             signal.signal(signal.SIGTERM, on_term)  # Ray's would print a stack, as for a crash
             yield _placement(replicas, config)
         finally:
             ray.shutdown()
 
 
-def _init(address: str) -> None:
+def _start_local() -> None:
     import ray
 
-    quiet = {"logging_level": logging.ERROR, "log_to_driver": False}
+    log.info("starting Ray on this machine")
     try:
-        if address == LOCAL:
-            log.info("starting Ray on this machine")
-            with _no_dashboard_process():
-                ray.init(LOCAL, include_dashboard=False, **quiet)
-            return
-        if address != "auto":  # Ray itself would try for many minutes
-            host, _, port = address.rpartition(":")
-            socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
-        ray.init(address, **quiet)
+        with _no_dashboard_process():
+            ray.init(
+                LOCAL, include_dashboard=False, logging_level=logging.ERROR, log_to_driver=False
+            )
     except Exception as error:  # Ray raises Exception itself
-        what = "start Ray" if address == LOCAL else f"join Ray at {address}"
-        raise LoadError(f"cannot {what}: {' '.join(str(error).split())}") from None
+        raise LoadError(f"cannot start Ray: {' '.join(str(error).split())}") from None
 
 
 @contextmanager
@@ -128,12 +120,43 @@ def _no_dashboard_process() -> Iterator[None]:
 def _placement(replicas: int | None, config: EngineConfig) -> Placement:
     import ray
 
+    nodes = Nodes.of(config)
+    on_gpus = nodes.resource == "GPU"
+    if nodes.spanned:  # each engine asks Ray for its ranks itself
+        room = nodes.copies(nodes.together or 1)
+        if room < (replicas or 1):
+            raise LoadError(
+                f"Ray has the {nodes.resource}s for {room} engines of {nodes.ranks} ranks, "
+                f"not {replicas or 1}"
+            )
+        replicas, gpus, cpus = replicas or room, 0, 0.0
+    else:
+        gpus = nodes.ranks * on_gpus
+        replicas, cpus = _on_single_nodes(replicas, gpus)
+
+    alone = EngineConfig(
+        device=config.device, max_memory=config.max_memory, memory_share=config.memory_share
+    )
+    model = config.model or ray.get(ray.remote(num_gpus=int(on_gpus))(chosen_model).remote(alone))
+    config = msgspec.structs.replace(
+        config,
+        model=_on_any_node(model),
+        served_model_name=config.served_model_name or model,
+        draft_model=_on_any_node(config.eagle) if config.eagle else config.draft_model,
+        lora={name: _on_any_node(place) for name, place in config.lora.items()},
+        ray="auto" if nodes.spanned else None,
+    )
+    return Placement(config, replicas, gpus, cpus, on_gpus)
+
+
+def _on_single_nodes(replicas: int | None, gpus: int) -> tuple[int, float]:
+    """Return the number of engines that take so many GPUs of one node, and the CPUs of each."""
+    import ray
+
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-    ranks, any_gpu = config.tensor_parallel, any(node.get("GPU") for node in nodes)
-    room = sum(int(node.get("GPU", 0)) // ranks for node in nodes)
-    gpus = ranks if config.device == "cuda" or (any_gpu and config.device == "auto") else 0
+    room = sum(int(node.get("GPU", 0)) // gpus for node in nodes) if gpus else 0
     if gpus and not room >= (replicas or 1):
-        why = f"; with --tensor-parallel each takes {ranks} on one node" * (ranks > 1)
+        why = f"; each takes {gpus} on one node" * (gpus > 1)
         raise LoadError(f"Ray has the GPUs for {room} engines, not {replicas or 1}{why}")
     usable = [node for node in nodes if (node.get("GPU", 0) >= gpus if gpus else node.get("CPU"))]
     cores = [node.get("CPU", 0) for node in usable]
@@ -142,17 +165,7 @@ def _placement(replicas: int | None, config: EngineConfig) -> Placement:
     replicas = replicas or (room if gpus else len(cores))
     # Ray gives an actor as many threads as CPUs. It takes whole ones, or a part of one.
     share = min(cores) / math.ceil(replicas / len(cores))
-    cpus = math.floor(100 * share) / 100 if share < 1 else int(min(share, gpus or share))
-
-    model = config.model or ray.get(ray.remote(num_gpus=gpus)(chosen_model).remote(config))
-    config = msgspec.structs.replace(
-        config,
-        model=_on_any_node(model),
-        served_model_name=config.served_model_name or model,
-        draft_model=_on_any_node(config.eagle) if config.eagle else config.draft_model,
-        lora={name: _on_any_node(place) for name, place in config.lora.items()},
-    )
-    return Placement(config, replicas, gpus, cpus)
+    return replicas, math.floor(100 * share) / 100 if share < 1 else int(min(share, gpus or share))
 
 
 def _on_any_node(place: str) -> str:

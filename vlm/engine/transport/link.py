@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import time
 from collections import OrderedDict
+from collections.abc import Callable
 from queue import SimpleQueue
 from threading import Event, Lock, Thread
 from typing import TypeVar
@@ -13,6 +14,7 @@ from msgspec.structs import replace
 
 from vlm.engine.transport.pacer import Pacer
 from vlm.engine.transport.photos import Photos
+from vlm.engine.transport.processes import LocalProcess, Process
 from vlm.errors import EngineError, LoadError
 from vlm.inputs import Request
 from vlm.step import Gauges, Progress
@@ -25,13 +27,14 @@ from vlm.wire import (
     Stepped,
     Submit,
     ToFront,
-    cause_of_death,
-    spawn,
+    Wake,
 )
 
 _HELD_BYTES = 512 << 20  # of decoded media that the worker keeps for repeated requests
 _HELD_ITEMS = 2048  # or the records of tiny pictures would outgrow their bytes
 _MOST_TAKEN = 128  # steps: with 20 logprobs each, their text takes about 10 ms to make
+
+CLOSED = "the model has been closed"
 
 Answer = TypeVar("Answer")
 
@@ -65,12 +68,15 @@ class Mailbox:
 
 
 class Link:
-    """Starts a worker process, and passes messages to and from it. Any thread may use it."""
+    """Passes messages to and from a worker process. Any thread may use it."""
 
-    def __init__(self) -> None:
-        self._process, connection = spawn("vlm.runtime")
-        self._channel: Channel[ToFront] = Channel(connection, ToFront)
-        self._outbox: SimpleQueue[Submit | Abort | Photo | None] = SimpleQueue()
+    def __init__(
+        self, process: Process | None = None, on_wake: Callable[[Wake], None] = lambda _: None
+    ) -> None:
+        """Without a `process`, it starts one."""
+        self._process, self._on_wake = process or LocalProcess(), on_wake
+        self._channel: Channel[ToFront] = Channel(self._process.connection, ToFront)
+        self._outbox: SimpleQueue[Submit | Abort | Photo | Wake | None] = SimpleQueue()
         self.photos = Photos(self._outbox.put)
         self._lock = Lock()  # orders submissions, among themselves and with the worker's death
         self._open: dict[int, Mailbox] = {}
@@ -80,6 +86,11 @@ class Link:
         self.failure: str | None = None
         self.ended = Event()  # set once open requests have been told of the failure
         self.gauges = Gauges()
+
+    @property
+    def leaders(self) -> list["Link"]:
+        """The links that take requests: only this one."""
+        return [self]
 
     @property
     def open_requests(self) -> int:
@@ -101,9 +112,8 @@ class Link:
         try:
             answer = self._channel.receive()
         except EOFError:
-            raise LoadError(
-                f"{cause_of_death(self._process)} while the model was loading"
-            ) from None
+            cause = self._process.cause_of_death()
+            raise LoadError(f"{cause} while the model was loading") from None
         if isinstance(answer, Failed):
             raise LoadError(answer.reason)
         assert isinstance(answer, kind)
@@ -136,12 +146,15 @@ class Link:
         if self._open.pop(request_id, None):
             self._outbox.put(Abort(request_id))
 
+    def wake(self, call: Wake) -> None:
+        """Passes on another data-parallel group's call to take a step."""
+        self._outbox.put(call)
+
     def close(self) -> None:
         """Kills the worker. Open requests fail."""
-        self.failure = self.failure or "the model has been closed"
+        self.failure = self.failure or CLOSED
         self._channel.close()
         self._process.kill()
-        self._process.wait()
 
     def _write(self) -> None:
         with contextlib.suppress(OSError):  # the reader reports it
@@ -172,18 +185,20 @@ class Link:
     def _read(self) -> None:
         pacer = Pacer()
         try:
-            while isinstance(message := self._channel.receive(), Stepped | Pixels):
-                if isinstance(message, Pixels):
+            while isinstance(message := self._channel.receive(), Stepped | Pixels | Wake):
+                if isinstance(message, Stepped):
+                    self.gauges, self._heard_at = message.gauges, time.monotonic()
+                    self._deliver(pacer.due(message.progress, self._heard_at))
+                elif isinstance(message, Pixels):
                     self.photos.deliver(message)
-                    continue
-                self.gauges, self._heard_at = message.gauges, time.monotonic()
-                self._deliver(pacer.due(message.progress, self._heard_at))
+                else:
+                    self._on_wake(message)
             if isinstance(message, Failed):
                 self.failure = self.failure or message.reason
         except EOFError:
             pass
         finally:
-            failure = self.failure or cause_of_death(self._process)
+            failure = self.failure or self._process.cause_of_death()
             with self._lock:
                 self.failure = failure
             self._outbox.put(None)

@@ -16,6 +16,7 @@ from vlm.engine.reply.types import Delta, TokenLogprob
 from vlm.engine.request.intake import Job
 from vlm.engine.stats import Stats
 from vlm.engine.transport.link import Link, Mailbox
+from vlm.engine.transport.ranks import Ranks
 from vlm.engine.transport.turns import Turns
 from vlm.errors import EngineError, InvalidInput
 from vlm.inputs import Prompt, Request, Sampling
@@ -26,7 +27,9 @@ from vlm.step import Progress
 class Replies:
     """Runs jobs on one worker. Each of a job's `n` replies is a request of its own there."""
 
-    def __init__(self, link: Link, tokenizer: Tokenizer, stats: Stats, max_running: int) -> None:
+    def __init__(
+        self, link: Link | Ranks, tokenizer: Tokenizer, stats: Stats, max_running: int
+    ) -> None:
         self._link, self._tokenizer, self._stats = link, tokenizer, stats
         self.turns, self.ids = Turns(max_running), itertools.count()
 

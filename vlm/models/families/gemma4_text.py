@@ -138,7 +138,7 @@ class _PerLayerEmbedding(InputEmbedding):
         super().__init__(body, vocab_size, width, scale=width**0.5)
         words, layers, self._input_width = table
         total = layers * self._input_width
-        self.work_per_token = 4 * total
+        self.work_per_token, self.layer_inputs = 4 * total, table[1:]
         self._table = Embedding(body / "embed_tokens_per_layer", words, total)
         self._table_scale = torch.tensor(self._input_width**0.5, dtype=body.backend.dtype).item()
         self._project = Linear.load(body / "per_layer_model_projection", width, total, bias=False)

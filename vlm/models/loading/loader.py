@@ -1,7 +1,7 @@
 """Builds a model from a checkpoint's tensors, strictly, or from random ones."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from importlib import import_module
 from typing import Any
@@ -10,7 +10,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from vlm.backends import Backend
-from vlm.backends.group import ALONE, Group
+from vlm.backends.mesh import SOLE, Mesh
 from vlm.checkpoint import Checkpoint
 from vlm.config import Quantization
 from vlm.encoders.encoder import Encoders
@@ -18,12 +18,14 @@ from vlm.errors import LoadError
 from vlm.layers.weights import Adapter, TensorSource, Weights
 from vlm.llm.decoder import Decoder
 from vlm.llm.drafts import DraftHead, NextN
+from vlm.llm.experts import Mixture
 from vlm.models.families import eagle
 from vlm.models.loading.adapters import Merged, PeftAdapter
 from vlm.models.loading.quantized import QuantizedTensors
 from vlm.models.loading.rounding import RoundedTensors
 from vlm.models.loading.schemes import scheme_of
 from vlm.models.loading.sources import Audit, RandomTensors, Shapes, StoredTensors
+from vlm.models.loading.stages import contents
 from vlm.models.model import Model
 from vlm.models.registry import family_of
 
@@ -66,10 +68,10 @@ def audit(
     stored: Shapes | None,
     quantization: Quantization | None = None,
     additions: Additions = _NOTHING,
-    group: Group = ALONE,
+    mesh: Mesh = SOLE,
 ) -> int:
     """The number of this rank's parameters, as `outline` counts them."""
-    return outline(checkpoint, stored, quantization, additions, group)[1]
+    return outline(checkpoint, stored, quantization, additions, mesh)[1]
 
 
 def outline(
@@ -77,9 +79,11 @@ def outline(
     stored: Shapes | None,
     quantization: Quantization | None = None,
     additions: Additions = _NOTHING,
-    group: Group = ALONE,
+    mesh: Mesh = SOLE,
 ) -> tuple[Model, int]:
     """Builds the model on the meta device. With it comes the number of this rank's parameters.
+
+    It has all layers, whatever the rank's stage.
 
     Quantized to FP8, those of the decoder's layers count for a half, since they take half the room.
     Packed weights likewise count as the 16-bit values that would fill their room.
@@ -89,10 +93,12 @@ def outline(
     source, fp8 = Audit(stored), quantization in ("fp8", "fp8-all")
     packed = _packing(checkpoint, source, quantization, random=stored is None)
     backend = Backend(torch.device("meta"), torch.float32)
-    backend.group = group
+    backend.mesh = mesh
     with _JoinShapes():
         model = _build(checkpoint, packed or source, backend, additions, stored is None)
     source.check_all_taken()
+    if mesh.layout.experts and not any(isinstance(x, Mixture) for x in contents(model.decoder)):
+        raise LoadError("expert_parallel needs a mixture of experts, and this model is dense")
     halved = model.decoder.stored_layers.prefix if fp8 else ()
     sizes = (n >> (x.startswith(halved) and ".lora_" not in x) for x, n in source.taken.items())
     size = packed.size if packed else sum(sizes)
@@ -110,14 +116,17 @@ def smaller_choices(
     checkpoint: Checkpoint,
     quantization: Quantization | None,
     additions: Additions,
-    group: Group,
-    value_bytes: int,
+    mesh: Mesh,
+    value_bytes: float,
 ) -> dict[Quantization, int]:
-    """Return the bytes of this rank's weights with each `--quantization` that would shrink them."""
+    """Return the bytes of this rank's weights with each `--quantization` that would shrink them.
+
+    A stage of a pipeline gives its share of `value_bytes`.
+    """
     if quantization == "int4" or scheme_of(checkpoint):
         return {}
     choices: list[Quantization] = ["int4"] if quantization else ["fp8", "int4"]
-    return {x: value_bytes * audit(checkpoint, None, x, additions, group) for x in choices}
+    return {x: int(value_bytes * audit(checkpoint, None, x, additions, mesh)) for x in choices}
 
 
 def build(
@@ -130,7 +139,8 @@ def build(
     """Build the model on the backend's device."""
     random = isinstance(source, RandomTensors)
     source = _packing(checkpoint, source, quantization, random) or source
-    model = _build(checkpoint, source, backend, additions, random)
+    with _JoinShapes() if backend.mesh.layers else nullcontext():  # other stages' parts are shapes
+        model = _build(checkpoint, source, backend, additions, random)
     if head := additions.eagle:
         with _naming(f"the draft model in {head.folder}"):
             stored = None if random else StoredTensors(head)
@@ -175,14 +185,17 @@ def _build(
             )
         weights = Weights(source, backend, adapters=own or adapters)
         decoder: Decoder = recipe.decoder(checkpoint, weights)
-        encoders = build_encoders(checkpoint, Weights(source, backend), decoder.config.width)
+        towers = Weights(source, backend).held(decoder.is_first)
+        encoders = build_encoders(checkpoint, towers, decoder.config.width)
     except KeyError as error:
         raise LoadError(f"the config files in {checkpoint.folder} lack {error}") from None
     for number, adapter in enumerate(adapters, 1):
         if adapter.left:  # the decoder has taken its part
-            merged = Weights(Merged(source, adapter), backend)
+            merged = replace(towers, source=Merged(source, adapter))
             tuned[number] = build_encoders(checkpoint, merged, decoder.config.width)
         adapter.check_all_taken()
+    if not decoder.is_first:
+        encoders, tuned = {}, {}
     head = _nextn(decoder, Weights(source, backend), additions.nextn, random)
     return Model(decoder, encoders, len(weights.adapters), tuned, head)
 
@@ -194,7 +207,7 @@ def _nextn(decoder: Decoder, root: Weights, wanted: bool, random: bool) -> Draft
     if config and config.scope:
         scopes = [root / config.scope]
     elif config:
-        scopes = [layers / (len(decoder.layers) + extra) for extra in range(config.count)]
+        scopes = [layers / (len(decoder.config.layers) + extra) for extra in range(config.count)]
     for scope in scopes[wanted:]:
         scope.skip()
     if not wanted:

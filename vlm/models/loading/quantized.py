@@ -39,7 +39,7 @@ class QuantizedTensors:
     def read(self, name: str, shape: tuple[int, ...], backend: Backend, index: Index) -> Tensor:
         stored = self._format(name, shape, backend, index, transposed=False)
         if stored and self._is_stored(stored):
-            return self._dequantized(stored, backend)
+            return self._dequantized(stored, backend, index)
         self.size += math.prod(shape_of(shape, index))
         return self._source.read(self._stored_name(name), shape, backend, index)
 
@@ -51,17 +51,19 @@ class QuantizedTensors:
         if not (_fits(stored) if self._random else self._is_stored(stored)):
             return None
         if not _fits(stored):
-            return self._dequantized(stored, backend)
+            return self._dequantized(stored, backend, index)
         matrix, spec = stored.matrix, stored.spec
         parts = {} if self._random else self._read(stored)
         if self._random or backend.device.type == "meta":
-            own = (*matrix.experts, len(matrix.rows), len(matrix.columns))
+            own = (*shape_of(shape, index)[:-2], len(matrix.rows), len(matrix.columns))
             packed = allocate(
                 stored.code, own, stored.group, spec.zeros, backend.device, backend.dtype
             )
             packed = packed if packed.words.is_meta else _randomized(packed)
         else:
             packed = stored.unpack(parts).packed(backend.dtype)
+            if index[:-2] not in ((), (ALL,)):
+                packed = _copy(packed[index[0]])
         self.size += packed.nbytes // 2
         return packed
 
@@ -101,20 +103,19 @@ class QuantizedTensors:
             self.skip(stored.matrix.name_of(part))
         return stored.read()
 
-    def _dequantized(self, stored: WeightFormat, backend: Backend) -> Tensor:
+    def _dequantized(self, stored: WeightFormat, backend: Backend, index: Index) -> Tensor:
         """The shard as [..., outputs, inputs], cut from the whole matrix."""
         matrix = stored.matrix
         rows, columns = matrix.rows, matrix.columns
-        self.size += math.prod((*matrix.experts, len(rows), len(columns)))
+        shape = *shape_of(matrix.experts, index[:-2]), len(rows), len(columns)
+        self.size += math.prod(shape)
         whole = replace(matrix, rows=range(matrix.outputs), columns=range(matrix.inputs))
         stored = replace(stored, matrix=whole)
         parts = self._read(stored)
-        out = torch.empty(
-            *matrix.experts, len(rows), len(columns), dtype=backend.dtype, device=backend.device
-        )
+        out = torch.empty(shape, dtype=backend.dtype, device=backend.device)
         if out.is_meta:
             return out
-        weights = stored.unpack(parts).weights()
+        weights = stored.unpack(parts).weights()[index[:-2]]
         return out.copy_(weights[..., rows.start : rows.stop, columns.start : columns.stop])
 
 
@@ -125,6 +126,12 @@ def _fits(stored: WeightFormat) -> bool:
         return False
     misfits = columns.start % PIECE, len(columns) % PIECE, stored.group % LEAST_GROUP
     return not (any(misfits) or (stored.spec.zeros and rows.start % 8))
+
+
+def _copy(weight: Quantized) -> Quantized:
+    """Some experts, in memory of their own, so that the others' can be freed."""
+    zeros = None if weight.zeros is None else weight.zeros.clone()
+    return replace(weight, words=weight.words.clone(), scales=weight.scales.clone(), zeros=zeros)
 
 
 def _randomized(weight: Quantized) -> Quantized:

@@ -78,6 +78,8 @@ class StoredTensors(_Listing):
         super().__init__(shapes)
 
     def read(self, name: str, shape: tuple[int, ...], backend: Backend, index: Index) -> Tensor:
+        if backend.device.type == "meta":  # another stage holds it
+            return torch.empty(shape_of(shape, index), dtype=backend.dtype, device="meta")
         if self._mapped > _MOST_MAPPED:
             self.close()
         path, key = self._places[name]
@@ -109,6 +111,8 @@ class RandomTensors(_Listing):
 
     def read(self, name: str, shape: tuple[int, ...], backend: Backend, index: Index) -> Tensor:
         tensor = torch.empty(shape_of(shape, index), dtype=backend.dtype, device=backend.device)
+        if tensor.is_meta:
+            return tensor
         if backend.dtype == torch.int64:  # offsets
             return tensor.zero_()
         if "scale" in name.rpartition(".")[2]:
@@ -139,7 +143,9 @@ class Audit(_Listing):
 
     def check_all_taken(self) -> None:
         """Raise LoadError for a stored tensor that the recipe neither took nor skipped."""
-        left, skipped = (x for x in self.shapes if x not in self.taken), tuple(self.skipped)
-        if unused := [x for x in left if not x.endswith(_DERIVED) and not x.startswith(skipped)]:
+        left = (x for x in self.shapes if x not in self.taken and not x.endswith(_DERIVED))
+        skipped = set(self.skipped)  # tens of thousands, where other ranks hold most experts
+        lengths = set(map(len, skipped))
+        if unused := [x for x in left if not any(x[:n] in skipped for n in lengths)]:
             others = f" and {len(unused) - 1} more" if unused[1:] else ""
             raise LoadError(f"the model has no use for the checkpoint's tensor {unused[0]}{others}")

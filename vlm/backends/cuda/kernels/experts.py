@@ -147,6 +147,7 @@ def _combine(
     made: tl.tensor,
     shares: tl.tensor,
     shared: tl.tensor,
+    ids: tl.tensor,
     out: tl.tensor,
     CHOSEN: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -159,7 +160,10 @@ def _combine(
         total += tl.load(shared + row * WIDTH + column, column < WIDTH).to(tl.float32)
     for rank in tl.static_range(CHOSEN):
         pair = row * CHOSEN + rank
-        part = tl.load(made + pair * WIDTH + column, column < WIDTH).to(tl.float32)
+        written = column < WIDTH
+        if ids is not None:  # some pairs' experts are on other ranks
+            written &= tl.load(ids + pair) >= 0
+        part = tl.load(made + pair * WIDTH + column, written, 0.0).to(tl.float32)
         total += part * tl.load(shares + pair)
     tl.store(out + row * WIDTH + column, total, column < WIDTH)
 
@@ -170,13 +174,15 @@ class Grouped:
     def __init__(self, ids: Tensor, experts: Experts, card: Card) -> None:
         (rows, chosen), count = ids.shape, len(experts.down)
         pairs = blocks = rows * chosen
-        tiling = next(tiling for most, tiling in TILINGS.items() if pairs <= most * count)
+        tiling = next(
+            tiling for most, tiling in TILINGS.items() if pairs <= most * count * experts.ranks
+        )
         grouped = rows > UNGROUPED_ROWS
         if isinstance(experts.gate_up, Quantized) or isinstance(experts.down, Quantized):
             tiling = Tiling(min(tiling.pairs, 64), 64, 128, 4, 3)  # unpacking takes registers
             grouped &= pairs > count  # the kernel for single pairs unpacks twice as fast
         order = counts = None
-        if grouped:
+        if grouped or experts.ranks > 1:  # grouping leaves out the pairs of other ranks' experts
             order, counts = ids.new_empty(count, rows), ids.new_empty(count)
             _group[(count,)](
                 ids, order, counts, rows, chosen, 2048, num_warps=8, launch_pdl=overlaps()
@@ -228,7 +234,8 @@ def mix(
     inner = product(x, experts.gate_up, experts.activation, experts.gate_up_bias, experts.limit)
     made = product(inner, experts.down, None, experts.down_bias)
     out, extra = x.new_empty(rows, width), shared() if shared else None
+    ids = routes.ids if experts.ranks > 1 else None
     _combine[(rows, -(-width // 1024))](
-        made, routes.shares, extra, out, chosen, width, 1024, launch_pdl=overlaps()
+        made, routes.shares, extra, ids, out, chosen, width, 1024, launch_pdl=overlaps()
     )
     return out

@@ -8,11 +8,15 @@ from safetensors.torch import load_file
 
 from tests.processors.media.drawn import movie
 from tests.support.backbones import write_backbone
+from tests.support.checkpoints import write_json
 from tests.support.families import WRITERS, sound
 from tests.support.pictures import scene
 from vlm.backends import Backend
+from vlm.checkpoint import Checkpoint
+from vlm.engine.request import media
 from vlm.layers.norm import Norm, RMSNormConfig
 from vlm.layers.rotary import Rotary
+from vlm.processors.parts import open_part
 from vlm.processors.prompt.template import Template
 from vlm_api.cli import main
 
@@ -120,6 +124,37 @@ def test_a_text_model_and_the_cost_of_quantizing_it(verify, tmp_path):
     costs = [verify(folder, "--quantization", kind)[2] for kind in ("fp8", "int4")]
     fp8, int4 = (float(re.search(r"KL divergence of (\S+)", out)[1]) for out in costs)
     assert 0 < fp8 < int4
+
+
+def test_a_checkpoint_that_is_published_under_a_relatives_type(verify, tmp_path):
+    folder = WRITERS["lighton_ocr"](tmp_path)
+    for name, changes in {
+        "config.json": {"model_type": "mistral3", "architectures": ["LightOnOCRFor"]},
+        "processor_config.json": {"processor_class": "PixtralProcessor"},
+    }.items():
+        write_json(folder / name, Checkpoint(folder).json(name) | changes)
+    status, stages, out = verify(folder)
+    assert status == 0 and stages["features"], out
+
+
+def test_a_request_that_transformers_cannot_take_opens_each_file_once(
+    verify, tmp_path, monkeypatch
+):
+    """Its GLM takes pictures or video, but not both."""
+    folder, names, opened = WRITERS["glm4v"](tmp_path), [tmp_path / x for x in "ab"], []
+    scene(150, 260).save(names[0], "PNG")
+    names[1].write_bytes(movie([0, 0.5, 1, 1.5], draw=lambda i: scene(96, 64, i)))
+    monkeypatch.setattr(media, "open_part", lambda *given: opened.append(1) or open_part(*given))
+    status, stages, out = verify(folder, *names)
+    assert status == 1 and stages["pixels"] and "transformers' model fails on this request" in out
+    assert len(opened) == 2
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["qwen3_5", "gemma3", "llava_next", "internvl"])
+def test_the_fast_kernels_and_graphs_pass(verify, tmp_path, name):
+    status, stages, out = verify(WRITERS[name](tmp_path), "--device", "cuda", dtype="bfloat16")
+    assert status == 0 and stages["layer 1"], out
 
 
 def test_a_family_that_transformers_lacks(verify, tmp_path):

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from vlm.baseline import GREEDY
 from vlm.checkpoint import Checkpoint
 from vlm.errors import InvalidInput, LoadError
+from vlm.models.registry import kind_of
 from vlm.processors.base import View
 from vlm.processors.media.pictures import Picture
 from vlm.processors.media.video import Video
@@ -34,6 +35,30 @@ def why_absent(checkpoint: Checkpoint) -> str | None:
     )
 
 
+def _renamed(checkpoint: Checkpoint) -> Any:
+    """The config's class, where a checkpoint has a relative's `model_type` in place of its own."""
+    kind, given = kind_of(checkpoint.config), checkpoint.config["model_type"]
+    if kind == given or kind not in _AUTO.CONFIG_MAPPING:
+        return None
+    own = _AUTO.CONFIG_MAPPING[kind]
+    return own if own in _AUTO.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING else None
+
+
+@contextmanager
+def _running(what: str) -> Iterator[None]:
+    """transformers raises errors of any kind, some for requests that it just cannot take."""
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise LoadError("transformers ran out of memory; use --reference-device cpu") from None
+    except Exception as error:
+        problem = " ".join(f"{type(error).__name__}: {error}".split())
+        raise LoadError(
+            f"transformers' {what} fails on this request, so there is nothing to compare with; "
+            f"try one piece of media at a time ({problem})"
+        ) from None
+
+
 @contextmanager
 def _loading(what: str) -> Iterator[None]:
     try:
@@ -51,22 +76,26 @@ def their_inputs(checkpoint: Checkpoint, question: str, views: Sequence[View]) -
     """Builds the prompt and its pixels, from the pictures, frames and sound that we decoded."""
     folder, parts = checkpoint.folder, [{"type": view.seen.kind} for view in views]
     with _loading("the processor"):
-        load = _AUTO.AutoProcessor if views else _AUTO.AutoTokenizer
+        own = _renamed(checkpoint)
+        load = _AUTO.PROCESSOR_MAPPING[own] if own else _AUTO.AutoProcessor
+        load = load if views else _AUTO.AutoTokenizer
         processor = load.from_pretrained(folder, trust_remote_code=False)
         if hasattr(processor, "image_processor"):  # only Pillow has every filter that configs name
             processor.image_processor = _AUTO.AutoImageProcessor.from_pretrained(
                 folder, backend="pil", trust_remote_code=False
             )
-        content = [*parts, {"type": "text", "text": question}] if views else question
+    if {"type": "video"} in parts and not hasattr(processor, "video_processor"):
+        raise InvalidInput("transformers takes no video for this family; give a picture")
+    content = [*parts, {"type": "text", "text": question}] if views else question
+    with _running("chat template"):
         text = processor.apply_chat_template(
             [{"role": "user", "content": content}], add_generation_prompt=True, tokenize=False
         )
     media = _media(views)
-    if "videos" in media and not hasattr(processor, "video_processor"):
-        raise InvalidInput("transformers takes no video for this family; give a picture")
     bos = getattr(processor, "tokenizer", processor).bos_token
     once = {"add_special_tokens": False} if not views or (bos and text.startswith(bos)) else {}
-    made = processor(text=[text], return_tensors="pt", **media, **once)
+    with _running("processor"):
+        made = processor(text=[text], return_tensors="pt", **media, **once)
     return {name: value for name, value in made.items() if name != "video_metadata"}
 
 
@@ -95,9 +124,11 @@ class Reference:
 
     def __init__(self, checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device) -> None:
         with _loading("the model"):
-            config = _AUTO.AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
+            kind = _renamed(checkpoint) or _AUTO.AutoConfig
+            config = kind.from_pretrained(checkpoint.folder, trust_remote_code=False)
             self._model, report = _loader(config).from_pretrained(
                 checkpoint.folder,
+                config=config,
                 dtype=dtype,
                 use_safetensors=True,
                 trust_remote_code=False,
@@ -118,14 +149,15 @@ class Reference:
     def logits(self, inputs: Inputs, tokens: Sequence[int]) -> Tensor:
         """Returns its own logits before each of the reply's `tokens`."""
         start, model = inputs["input_ids"].shape[1], self._model
-        out = model.generate(
-            **_AUTO.BatchFeature(inputs).to(device=model.device, dtype=model.dtype),
-            prefix_allowed_tokens_fn=lambda _, ids: [tokens[len(ids) - start]],
-            max_new_tokens=len(tokens),
-            **GREEDY,
-            output_logits=True,
-            return_dict_in_generate=True,
-        )
+        with _running("model"):
+            out = model.generate(
+                **_AUTO.BatchFeature(inputs).to(device=model.device, dtype=model.dtype),
+                prefix_allowed_tokens_fn=lambda _, ids: [tokens[len(ids) - start]],
+                max_new_tokens=len(tokens),
+                **GREEDY,
+                output_logits=True,
+                return_dict_in_generate=True,
+            )
         return torch.cat(out.logits).float().cpu()
 
     def layer_by_layer(self, inputs: Inputs, ours: Trace) -> list[Tensor]:

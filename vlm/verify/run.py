@@ -104,8 +104,8 @@ def _run_ours(
 
 def _test_card() -> Image.Image:
     """A wide picture, which takes few tiles. Its fine stripes and print show a wrong resize."""
-    x, y = np.meshgrid(np.arange(900), np.arange(220))
-    stripes = np.stack([x // 3 % 2 * 255, x * 255 // 900, y // 3 % 2 * 255], axis=2)
+    x, y = np.meshgrid(np.arange(890), np.arange(220))
+    stripes = np.stack([x // 3 % 2 * 255, x * 255 // 890, y // 3 % 2 * 255], axis=2)
     draw = ImageDraw.Draw(card := Image.fromarray(stripes.astype(np.uint8)))
     draw.rectangle((30, 40, 620, 180), "white")
     draw.text((50, 75), "Total: 42.50", "black", font_size=64)

@@ -65,6 +65,23 @@ def test_it_plans_for_another_card_from_the_config_alone(quick, shared, tmp_path
 
 
 @pytest.mark.parametrize(
+    ("name", "gigabytes"),
+    [
+        ("Phi-4-multimodal-instruct", 11.1),
+        ("MiniCPM-V-2_6", 16.2),
+        ("VILA1.5-3b", 6.3),
+        ("InternVL3-8B-hf", 15.9),  # it stores a head, though its config does not say so
+        ("Mistral-Small-3.1-24B-Instruct-2503", 48.0),
+    ],
+)
+def test_it_weighs_a_published_config(quick, shared, tmp_path, name, gigabytes):
+    config = shared / "checkpoints" / name / "config.json"
+    (tmp_path / "config.json").write_bytes(config.read_bytes())
+    status, text = quick(tmp_path, "--card", "80GiB", "--device=cpu", "--json")
+    assert (status, round(json.loads(text)["weights_bytes"] / 1e9, 1)) == (0, gigabytes)
+
+
+@pytest.mark.parametrize(
     ("name", "line"), [("gemma-3-4b-it", "sliding windows of 1024"), ("Qwen3.5-0.8B", "slots of")]
 )
 def test_it_shows_the_other_cache_groups(quick, shared, tmp_path, name, line):

@@ -262,6 +262,14 @@ def describe(checkpoint: Checkpoint, default: str, tied: bool) -> DecoderConfig:
     return _BY_TYPE[kind](_NESTED_DEFAULTS.get(kind, {}) | fields)
 
 
+def is_stored(weights: Weights) -> bool:
+    """Whether a `nested` decoder has stored tensors, which show if it has a head of its own.
+
+    Without them, only a config that says so ties the head: most that are silent store one.
+    """
+    return weights.has("language_model") or weights.has("model")
+
+
 def nested(config: DecoderConfig, weights: Weights) -> Decoder:
     """Build a decoder that is stored beside a tower, in either of transformers' layouts."""
     if weights.has("model.language_model"):

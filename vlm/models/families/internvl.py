@@ -36,7 +36,7 @@ def decoder(checkpoint: Checkpoint, weights: Weights) -> Decoder:
     fields = checkpoint.text_config
     if fields.get("model_type") == "internlm2":
         return _internlm2(fields, weights)
-    tied = not is_original(checkpoint.config)
+    tied = backbones.is_stored(weights) and not is_original(checkpoint.config)
     return backbones.nested(backbones.describe(checkpoint, "qwen2", tied), weights)
 
 

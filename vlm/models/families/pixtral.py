@@ -16,7 +16,7 @@ from vlm.processors.families.pixtral import merge_size
 
 def decoder(checkpoint: Checkpoint, weights: Weights) -> Decoder:
     """Build the decoder that the text config names."""
-    tied = checkpoint.config["model_type"] != "llava"
+    tied = backbones.is_stored(weights) and checkpoint.config["model_type"] != "llava"
     return backbones.nested(backbones.describe(checkpoint, "mistral", tied), weights)
 
 

@@ -37,6 +37,17 @@ OLDER_MISTRAL = """\
 {{ "[TOOL_CALLS][" if loop.first else ", " }}{{ call.function | tojson }}{{ "]" * loop.last }}\
 {% endfor %}</s>{% endif %}
 {% endfor %}"""
+INTERN_S1 = """\
+{% if tools %}{{ tools | tojson }}{% endif %}
+{% for turn in messages %}
+<|im_start|>{{ turn.role }}
+{{ turn.content }}{% for call in turn.tool_calls %}
+{{ "\\n" * (not loop.first) }}<|action_start|><|plugin|>
+{"name": "{{ call.function.name }}", "parameters": {{ call.function.arguments | tojson }}}
+<|action_end|>{% endfor %}<|im_end|>{% endfor %}
+{% if add_generation_prompt %}<|im_start|>assistant
+{% endif %}"""
+TEMPLATES = {"llama": LLAMA, "older mistral": OLDER_MISTRAL, "intern-s1": INTERN_S1}
 # A model_type, the special tokens that end its turn, its other special ones, and the rest.
 THINK_AND_CALL = "<think> </think> <tool_call> </tool_call>"
 QWEN = "qwen3_5", "<|im_end|>", "<|im_start|>", THINK_AND_CALL
@@ -47,7 +58,7 @@ GEMMA4 = (
     "<tool_response|>",
     "",
 )
-MISTRAL = "mistral", "</s>", "[INST] [/INST] [TOOL_CALLS] [ARGS]", ""
+MISTRAL = "mistral", "</s>", "[INST] [/INST] [TOOL_CALLS] [ARGS] [THINK] [/THINK]", ""
 # By published folder, or else by one of the templates above.
 MODELS = {
     **dict.fromkeys(["Qwen3.5-0.8B", "Qwen3.5-27B", "Qwen3.6-35B-A3B", "Qwen3.8-27B"], QWEN),
@@ -57,6 +68,19 @@ MODELS = {
     "GLM-4.5V": ("glm4v_moe", "<|user|> <|observation|>", "<|assistant|>", THINK_AND_CALL),
     "Ministral-3-8B-Instruct-2512": MISTRAL,
     "older mistral": MISTRAL,
+    "intern-s1": (
+        "interns1",
+        "<|im_end|>",
+        "<|im_start|> <|action_start|> <|plugin|> <|action_end|>",
+        "",
+    ),
+    "Hunyuan-A13B-Instruct": ("hunyuan", "<|eos|>", "<|startoftext|> <|extra_0|> <|extra_4|>", ""),
+    "Phi-4-multimodal-instruct": (
+        "phi4mm",
+        "<|end|>",
+        "<|system|> <|user|> <|assistant|>",
+        "<|tool|> <|/tool|> <|tool_call|> <|/tool_call|> <|tool_response|>",
+    ),
     "llama": (
         "llama",
         "<|eot_id|>",
@@ -91,7 +115,7 @@ def served(shared, tmp_path_factory):
             kind, *names = MODELS[name]
             ends, special, visible = map(str.split, names)
             folder = tmp_path_factory.mktemp("syntax")
-            template = {"llama": LLAMA, "older mistral": OLDER_MISTRAL}.get(name)
+            template = TEMPLATES.get(name)
             template = template or Checkpoint(shared / "checkpoints" / name).chat_template
             (folder / "chat_template.jinja").write_text(template)
             write_tokenizer(folder, ends + special, visible, eos_token=ends[0])
@@ -125,6 +149,8 @@ def as_written(model, messages, **options):
     answer(model, "", [user("Hi"), *messages], **options)
     # With thinking off, Gemma's prompt ends with an empty thought that its history leaves out.
     before = before.removesuffix("<|channel>thought\n<channel|>")
+    if "<|extra_0|>" in before:  # Hunyuan's has the time of day as well, and no role's name
+        before = "".join(model.prompt.partition("<|extra_0|>")[:2])
     assert model.prompt.startswith(before)
     return re.split(model.ends, model.prompt[len(before) :])[0]
 
@@ -153,6 +179,13 @@ def test_calls_are_read_and_enforced_as_the_template_writes_them(served, name):
         assert answer(model, script, **enforced, **several) == ("", "", calls)
         with pytest.raises(openai.BadRequestError, match="breaks the grammar"):
             answer(model, script.replace("3", "8"), **enforced, **several)
+
+
+def test_mistrals_thinking_and_hunyuans_answer_tags_are_read(served):
+    assert answer(served("older mistral"), "[THINK]Hm[/THINK]Yes") == ("Hm", "Yes", [])
+    hunyuan, wrapped = served("Hunyuan-A13B-Instruct"), "<think>\nHm\n</think>\n<answer>{}"
+    assert answer(hunyuan, wrapped.format("\nYes\n</answer>")) == ("Hm", "Yes", [])
+    assert answer(hunyuan, wrapped.format("1"), response_format=ONE) == ("Hm", "1", [])
 
 
 @pytest.mark.parametrize("name", THINKERS)

@@ -17,6 +17,8 @@ PUBLISHED_SIZES = {
     "glm4_moe": HEADS,
     "deepseek_v3": {**LATENT, "num_attention_heads": 16, "num_key_value_heads": 16},
     "gpt_oss": {"head_dim": 64, "num_attention_heads": 16},
+    "hunyuan_v1_dense": HEADS,
+    "hunyuan_v1_moe": HEADS,
     "phi3": {"hidden_size": 4 * 96, "partial_rotary_factor": 24 / 96},
     "phimoe": {"hidden_size": 4 * 128, "partial_rotary_factor": 24 / 128},
 }

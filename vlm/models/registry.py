@@ -100,9 +100,7 @@ _LLAMA4 = Family("Llama 4", "llama4", Llama4Processor, ("<|eot|>", "<|eom|>"), l
 _HUNYUAN = Family("Hunyuan", "hunyuan", Processor, ("<|eos|>",), hunyuan.HUNYUAN)
 _PHI = Family("Phi-3 and Phi-4", "phi", Processor, ("<|end|>", *_CHATML), PLAIN, LlamaTokenizer)
 _GLM4V = Family("GLM-4.1V", "glm4v", GlmProcessor, _GLM, glm.GLM)
-_MINICPM_V = replace(
-    _QWEN3_5, title="MiniCPM-V-4.6", recipe="minicpm_v", processor=MiniCPMProcessor
-)
+_MINICPM_V = Family("MiniCPM-V-4.6", "minicpm_v", MiniCPMProcessor, _CHATML, minicpm.MINICPM_4_6)
 _MINICPM_O = Family(
     "MiniCPM-o",
     "minicpm_o",

@@ -41,7 +41,8 @@ class ChatFormat:
         self._thinking = tuple(dict.fromkeys([*used, *blocks]))  # the model's own comes first
         self._thinks = syntax.thinks or bool(used)
         self._channels = syntax.channels if syntax.thinking in used else None
-        self._answer = syntax.answer if syntax.answer.opener in tokenizer.controls else None
+        wraps = syntax.spells_answer or syntax.answer.opener in tokenizer.controls
+        self._answer = syntax.answer if wraps else None
         self._has_tools = "tools" in template.variables
         # A model that was not trained to call tools would repeat its first call for ever.
         self._trained = self._has_tools or GENERIC_CALLS.opener in tokenizer.controls

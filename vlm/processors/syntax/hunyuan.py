@@ -11,4 +11,4 @@ _CALLS = CallSyntax(
     end="]</tool_calls>",
 )
 
-HUNYUAN = ReplySyntax(calls=(_CALLS,))
+HUNYUAN = ReplySyntax(spells_answer=True, calls=(_CALLS,))

@@ -4,6 +4,7 @@ import hashlib
 import re
 
 from vlm.processors.syntax.types import (
+    Block,
     CallSyntax,
     JsonArguments,
     JsonCall,
@@ -49,4 +50,5 @@ def _short(call_id: str) -> str:
     return hashlib.sha256(call_id.encode()).hexdigest()[:9]
 
 
-MISTRAL = ReplySyntax(calls=(_NAMED_CALLS, _LISTED_CALLS), render=_render)
+_THINKING = Block("[THINK]", "[/THINK]")  # of Magistral, and Ministral 3's reasoning models
+MISTRAL = ReplySyntax(_THINKING, calls=(_NAMED_CALLS, _LISTED_CALLS), render=_render)

@@ -174,6 +174,7 @@ class ReplySyntax:
     # OpenAI's `reasoning_effort` to the template's, where the template reads one.
     efforts: Mapping[str, str] = field(default_factory=dict)
     answer: Block = Block("<answer>", "</answer>")  # removed, if the tokenizer has these tokens
+    spells_answer: bool = False  # it writes that block though the tokenizer lacks them
     calls: tuple[CallSyntax, ...] = ()  # GENERIC_CALLS is the last resort of every family
     channels: Channels | None = None  # if set, `thinking` and `calls` are spelled as its messages
     # The fields of a tool's function that its template cannot do without.

@@ -23,6 +23,7 @@ from tests.support.ranks import (
     assert_answers,
     assert_gone,
     assert_same,
+    decodes_are_padded,
     forking,
     link_of,
     processes_of,
@@ -81,7 +82,8 @@ def test_one_ranks_tokens_under_chunking_preemption_and_aborts(tiny, name, layou
         next(stream)
         stream.close()
 
-    with start(folder, TIGHT, **LAYOUTS[layout]) as model, ThreadPoolExecutor(2) as threads:
+    first = None if name == DENSE else decodes_are_padded
+    with start(folder, TIGHT, first, **LAYOUTS[layout]) as model, ThreadPoolExecutor(2) as threads:
         abandoned = threads.map(abandon, (7, 8))
         link = link_of(model)
         for _ in range(5):  # on a busy machine, they may have come too far apart

@@ -58,6 +58,14 @@ def forking(first=None):
     return patch("vlm.engine.transport.processes.spawn", spawn)
 
 
+def decodes_are_padded():
+    """For `first`: makes a rank take the path of CUDA graphs, with their fixed sizes and buffers."""
+    from vlm.backends import Backend
+    from vlm.backends.mesh import Mesh
+
+    Backend.graph_sizes, Mesh.capturable = lambda *_: [1, 3], True
+
+
 def tall_pictures_do_not_fit():
     """For `first`: makes a rank's encoders run out of memory on them."""
     from vlm.encoders.encoder import Encoder

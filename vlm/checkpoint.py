@@ -176,6 +176,7 @@ class Checkpoint:
             ]
         if (self.folder / WEIGHTS_FILE).exists():
             return [WEIGHTS_FILE]
-        return sorted(set(self.json(WEIGHTS_INDEX).get("weight_map", {}).values())) or [
-            WEIGHTS_FILE
-        ]
+        listed = set(self.json(WEIGHTS_INDEX).get("weight_map", {}).values())
+        # No index lists files that are split by tensor-parallel rank.
+        by_rank = (path.name for path in self.folder.glob("*-TP-*.safetensors"))
+        return sorted(listed or by_rank) or [WEIGHTS_FILE]

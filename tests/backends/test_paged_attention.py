@@ -1,5 +1,6 @@
 """Paged attention: the reference against its definition, and the GPU's against the reference."""
 
+import math
 import sys
 from types import SimpleNamespace
 
@@ -41,8 +42,8 @@ def test_the_reference_attends_within_each_rows_range():
         torch.testing.assert_close(ours[row], (queries[row] @ keys.T * 0.5).softmax(1) @ values)
 
 
-def test_the_reference_follows_gaps_sinks_and_a_cap():
-    shape = AttentionShape(4, 2, 8, 0.5, reply_window=6, sinks=True, cap=1.5)
+def test_the_reference_follows_gaps_sinks_a_cap_and_sharpening():
+    shape = AttentionShape(4, 2, 8, 0.5, reply_window=6, sinks=True, cap=1.5, sharpens_from=9)
     layout, sinks = with_gaps(paged_layout([40, 3], [(5, 33)], 9), [7, 2, 11], 6), wide(random(4))
     cache, queries = wide(random(*shape.cache_shape(9, 16))), wide(random(30, 4, 8))
     ours = reference.paged_attention(shape, 16).plan(layout)(queries, cache, sinks)
@@ -52,6 +53,7 @@ def test_the_reference_follows_gaps_sinks_and_a_cap():
         for head in range(4):
             keys, values = cache[:, pages].view(2, -1, 2, 8)[:, seen, head // 2]
             scores = 1.5 * torch.tanh(keys @ queries[row, head] * 0.5 / 1.5)
+            scores *= max(math.log(index, 9), 1)
             weights = torch.cat([scores, sinks[head, None]]).softmax(0)
             torch.testing.assert_close(ours[row, head], weights[:-1] @ values)
 
@@ -137,9 +139,9 @@ def test_gaps(attention_library, fast, decodes, prefills, prompts):
     [
         AttentionShape(16, 2, 64, 0.1, sinks=True),
         AttentionShape(16, 2, 64, 0.1, window=9, sinks=True),
-        AttentionShape(4, 2, 128, 0.3, cap=2.0),
+        AttentionShape(4, 2, 128, 0.3, cap=2.0, sharpens_from=6),
     ],
-    ids=["sinks", "sinks in a window", "a cap"],
+    ids=["sinks", "sinks in a window", "a cap and sharpening"],
 )
 def test_sinks_and_a_cap(attention_library, fast, shape, prefills):
     layout = paged_layout([150, 1], prefills, 64, shape.window)

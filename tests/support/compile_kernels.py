@@ -68,7 +68,7 @@ def attention(backend, cache_dtype):
 
 
 def attention_options(backend):
-    shape = AttentionShape(8, 2, 128, 1.0, reply_window=4, sinks=True, cap=30.0)
+    shape = AttentionShape(8, 2, 128, 1.0, reply_window=4, sinks=True, cap=30.0, sharpens_from=1024)
     attend = backend.paged_attention(shape, 16).plan(paged_layout([9], [(0, 9)], 8))
     attend(empty(10, 8, 128), empty(*shape.cache_shape(8, 16)), floats(8))
 

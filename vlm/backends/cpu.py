@@ -111,7 +111,7 @@ class CpuBackend(Backend):
     def paged_attention(
         self, shape: AttentionShape, page_size: int, fixed: tuple[int, int] | None = None
     ) -> PagedAttention:
-        plain = shape.latent or shape.sinks or shape.cap or self.cache_dtype != torch.float32
+        plain = shape.latent or shape.has_extras or self.cache_dtype != torch.float32
         return (ReferencePaged if plain else _Paged)(shape, page_size, self.upload)
 
 

@@ -50,6 +50,14 @@ class AttentionShape:
     reply_window: int = 0  # if not 0, a row sees the prompt and only so many keys of the reply
     sinks: bool = False  # each head has a logit that joins its softmax, and has no value
     cap: float = 0.0  # if not 0, scaled scores become cap * tanh(score / cap)
+    # If not 0, a row whose index is above it then multiplies its scores by the index's logarithm
+    # to this base. Attention must be causal.
+    sharpens_from: int = 0
+
+    @property
+    def has_extras(self) -> bool:
+        """Whether its softmax is more than that of scaled scores."""
+        return bool(self.sinks or self.cap or self.sharpens_from)
 
     @property
     def value_dim(self) -> int:

@@ -12,7 +12,7 @@ from vlm.layers.weights import ALL, Weights, halves
 
 # Tensor cores run at half speed on a width such as 3420, so it is padded with zeros.
 _ALIGNMENT = 64
-_GATES = ("silu", "gelu_pytorch_tanh")  # those that the fused kernels have
+_GATES = ("silu", "gelu", "gelu_pytorch_tanh")  # those that the fused kernels have
 
 
 @dataclass(frozen=True)

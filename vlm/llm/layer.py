@@ -65,11 +65,12 @@ class FeedForwardConfig(Protocol):
 class DecoderLayer:
     """A pre-norm transformer block. Each residual add is fused into the norm that follows it."""
 
+    input_name = "input_layernorm"
     post_mixer_name = "post_attention_layernorm"
 
     def __init__(self, config: "LayerConfig", weights: Weights, width: int, index: int) -> None:
         self.index, self.backend = index, weights.backend
-        self.input_norm = config.norm.build(weights / "input_layernorm", width)
+        self.input_norm = config.norm.build(weights / self.input_name, width)
         self.mixer = config.mixer.build(weights, width, index)
         self.post_mixer_norm = config.norm.build(weights / self.post_mixer_name, width)
         self.mlp = config.mlp.build(weights, width)

@@ -326,7 +326,7 @@ class CudaBackend(Backend):
         wanted = os.environ.get("VLM_ATTENTION") != "triton" and not self.lean
         # Models with larger heads have few full layers, which would not repay minutes of compiling.
         known = (shape.head_dim, shape.latent) in ((128, 0), (576, 512))
-        known &= not (shape.window or shape.sinks or shape.cap)
+        known &= not (shape.window or shape.has_extras)
         known &= self.cache_dtype != FP8  # Triton's kernels read that
         if not (wanted and known and find_spec("flashinfer")):
             return False

@@ -1,5 +1,6 @@
 """Rotary and attention, written to be plainly right."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -48,6 +49,7 @@ class _Group:
     rows: slice
     slots: Tensor  # [sequences * most keys]
     mask: Tensor  # [sequences, 1, rows each, most keys]: 0, or minus infinity
+    ends: np.ndarray  # [sequences, rows each]: of each row's range
 
 
 class ReferencePaged:
@@ -79,7 +81,9 @@ class ReferencePaged:
         # Short sequences are padded with their own last key, since no mask would hide a NaN.
         pages, offsets = np.divmod(np.minimum(keys, ends - 1), self._page_size)
         slots = layout.pages[layout.page_bounds[first:last, None] + pages] * self._page_size
-        return _Group(rows, self._upload((slots + offsets).ravel()), self._upload(mask))
+        return _Group(
+            rows, self._upload((slots + offsets).ravel()), self._upload(mask), ranges[..., 1]
+        )
 
     def _attend(self, queries: Tensor, cache: Tensor, sinks: Tensor | None = None) -> Tensor:
         outputs = []
@@ -91,8 +95,8 @@ class ReferencePaged:
             kv = [half.view(sequences, tokens, *cache.shape[3:]).transpose(1, 2) for half in kv]
             q, options = queries[group.rows], (kv[0], kv[-1], group.mask.to(queries.dtype))
             attend = partial(F.scaled_dot_product_attention, scale=self._shape.scale)
-            if self._shape.sinks or self._shape.cap:
-                out = self._spelled_out(q, kv[0], kv[-1], group.mask, sinks)
+            if self._shape.has_extras:
+                out = self._spelled_out(q, kv[0], kv[-1], group, sinks)
             elif each == 1:  # the heads of a group pass for its rows, and read their keys once
                 out = attend(q.unflatten(1, (self._shape.kv_heads, -1)), *options).flatten(1, 2)
             else:
@@ -102,7 +106,7 @@ class ReferencePaged:
         return attended[..., : self._shape.latent] if self._shape.latent else attended
 
     def _spelled_out(
-        self, q: Tensor, keys: Tensor, values: Tensor, mask: Tensor, sinks: Tensor | None
+        self, q: Tensor, keys: Tensor, values: Tensor, group: _Group, sinks: Tensor | None
     ) -> Tensor:
         """Attention with what torch's own lacks. One KV head at a time bounds the scores' size."""
         shape, outputs = self._shape, []
@@ -112,7 +116,12 @@ class ReferencePaged:
             scores *= shape.scale
             if shape.cap:
                 scores = shape.cap * torch.tanh(scores / shape.cap)
-            scores += mask
+            if shape.sharpens_from:
+                index = np.maximum(group.ends[:, None, :, None] - 1, shape.sharpens_from)
+                scores *= self._upload(np.log(index, dtype=np.float32)) / math.log(
+                    shape.sharpens_from
+                )
+            scores += group.mask
             total = scores.logsumexp(-1, keepdim=True)
             if sinks is not None:
                 total = total.logaddexp(sinks.view(shape.kv_heads, -1, 1, 1)[head])

@@ -1,6 +1,7 @@
 """Where tensors come from: a checkpoint's shards, chance, or nowhere while they are audited."""
 
 import math
+import re
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,13 @@ Shapes = dict[str, tuple[int, ...]]
 # Buffers that some checkpoints store, though they follow from the config.
 _DERIVED = (".inv_freq", ".position_ids")
 _PLAIN = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_OF_A_RANK = re.compile(r"-TP-(\d+)\.safetensors$")  # such a file has pieces of tensors
 _MOST_MAPPED = 1 << 30  # bytes; all that was read counts as resident until its shard is unmapped
+
+
+def piece_name(name: str, rank: int) -> str:
+    """Return what one rank's piece of a tensor is listed as. `Presharded` joins them."""
+    return f"{name}.TP-{rank:03}"
 
 
 class _Listing:
@@ -69,9 +76,10 @@ class StoredTensors(_Listing):
                 hint = "; pickled .bin weights are never loaded" if pickled else ""
                 raise LoadError(f"the weights file {path} is missing{hint}")
             file = self._open(path)
-            part = shard.partition("/")[0]
+            part, rank = shard.partition("/")[0], _OF_A_RANK.search(shard)
             for key in file.keys():  # noqa: SIM118 (it is not a dict)
-                if (name := f"{part}.{key}" if checkpoint.parts else key) in self._places:
+                name = f"{part}.{key}" if checkpoint.parts else key
+                if (name := piece_name(name, int(rank[1])) if rank else name) in self._places:
                     raise LoadError(f"the tensor {name} is stored twice; once in {shard}")
                 self._places[name] = path, key
                 shapes[name] = tuple(file.get_slice(key).get_shape())

@@ -47,9 +47,8 @@ class TiktokenTokenizer(Tokenizer):
 
         path = checkpoint.folder / self._file
         try:
-            lines = map(bytes.split, filter(None, path.read_bytes().splitlines()))
-            ranks = {base64.b64decode(token, validate=True): int(rank) for token, rank in lines}
-        except (OSError, ValueError) as error:
+            ranks = self._ranks(checkpoint)
+        except (OSError, ValueError, KeyError, TypeError) as error:
             raise LoadError(f"cannot read {path}: {error}") from None
         self._bytes = {rank: token for token, rank in ranks.items()}
         if len(self._bytes) != len(ranks) or any(bytes([i]) not in ranks for i in range(256)):
@@ -66,6 +65,7 @@ class TiktokenTokenizer(Tokenizer):
         markers = syntax.markers
         self.marker_ids = self.special_ids & {i for x, i in self.controls.items() if x in markers}
         self._bytes |= {i: name.encode() for name, i in self.controls.items()}
+        self.size = max(self.size, max(self._bytes) + 1)
 
     def encode(self, text: str) -> list[int]:
         runs = _RUN.finditer(text) if len(text) > _LONGEST_RUN else ()
@@ -75,6 +75,11 @@ class TiktokenTokenizer(Tokenizer):
 
     def token_bytes(self, token: int) -> bytes:
         return self._bytes.get(token, b"")
+
+    def _ranks(self, checkpoint: Checkpoint) -> dict[bytes, int]:
+        content = (checkpoint.folder / self._file).read_bytes()
+        lines = map(bytes.split, filter(None, content.splitlines()))
+        return {base64.b64decode(token, validate=True): int(rank) for token, rank in lines}
 
     def _added_tokens(self, checkpoint: Checkpoint, first: int) -> Json:
         return dict(checkpoint.tokenizer_config.get("added_tokens_decoder", {}))

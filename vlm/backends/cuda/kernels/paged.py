@@ -80,6 +80,7 @@ def _attend(
     VALUES: tl.constexpr,
     SINKS: tl.constexpr,
     CAP: tl.constexpr,
+    SHARPENS_FROM: tl.constexpr,
     GAPS: tl.constexpr,
 ) -> None:
     """One block of a sequence's (token, head of the GQA group) pairs, against one KV head.
@@ -123,6 +124,10 @@ def _attend(
         counted = (token < tokens) & (tl.program_id(1) == 0)
         peak = tl.where(counted, tl.load(sinks + head) * _LOG2_E, peak)
         total = counted.to(tl.float32)
+    if SHARPENS_FROM > 0:  # ranges are causal, so the first row's end tells each row's index
+        own = tl.load(block + 7) - 1 + token - tl.load(block + 3) // GROUP
+        gain = tl.log2(tl.maximum(own, SHARPENS_FROM).to(tl.float32))
+        gain = (gain / tl.log2(tl.full((ROWS,), SHARPENS_FROM, tl.float32)))[:, None]
     if GAPS:
         gap_start, skipped = tl.load(block + 8), tl.load(block + 9)
     for masked in tl.static_range(1 if DECODE else 0, 2):
@@ -143,6 +148,8 @@ def _attend(
             scores = tl.dot(q, tl.load(keys + offsets + column, column < DIM, 0.0).to(q.dtype).T)
             if CAP > 0:
                 scores = tanh(CAP * scores)
+            if SHARPENS_FROM > 0:
+                scores *= gain
             if DECODE:
                 scores = tl.where(index[None, :] < end, scores, -float("inf"))
             elif masked and GAPS:
@@ -253,7 +260,8 @@ class TritonPaged:
             *(*strides, (shape.cap or shape.scale) * LOG2_E, shape.kv_heads, self._group),
             *(shape.head_dim, self._block_dim, self._page_size, self._decode),
             *(tiling.rows, tiling.keys, tiling.values),
-            *(shape.sinks, shape.cap and shape.scale / shape.cap, shape.reply_window > 0),
+            *(shape.sinks, shape.cap and shape.scale / shape.cap),
+            *(shape.sharpens_from, shape.reply_window > 0),
             num_warps=tiling.warps,
             num_stages=tiling.stages,
             launch_pdl=overlaps(),

@@ -59,7 +59,7 @@ def forking(first=None):
 
 
 def decodes_are_padded():
-    """For `first`: makes a rank take the path of CUDA graphs, with their fixed sizes and buffers."""
+    """For `first`: makes a rank take the path of CUDA graphs, with their sizes and buffers."""
     from vlm.backends import Backend
     from vlm.backends.mesh import Mesh
 

@@ -15,6 +15,7 @@ from tests.support.rig import Rig
 from vlm import LoadError
 from vlm.backends import Backend
 from vlm.backends.group import Group
+from vlm.backends.mesh import Mesh
 from vlm.backends.types import Quantized
 from vlm.checkpoint import Checkpoint
 from vlm.config import EngineConfig
@@ -54,7 +55,7 @@ def pair(tmp_path_factory):
 
 def layer_of(folder, group):
     backend = Backend(torch.device("cpu"), torch.float32)
-    backend.group = group
+    backend.mesh = Mesh(tensor=group)
     return build(Checkpoint(folder), StoredTensors(Checkpoint(folder)), backend).decoder.layers[0]
 
 

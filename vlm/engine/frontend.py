@@ -1,5 +1,7 @@
 """The front's half of a model: all that turns messages into prompts."""
 
+import logging
+
 from vlm.checkpoint import Checkpoint
 from vlm.engine.reply.chat_format import ChatFormat
 from vlm.engine.request.intake import Intake
@@ -15,12 +17,20 @@ from vlm.processors.options import MediaOptions
 from vlm.processors.prompt.template import Template
 from vlm.wire import Ready
 
+log = logging.getLogger("vlm")
+
 
 class Frontend:
     """Needs only a checkpoint's small files, so it finds their faults before any weights come."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.checkpoint, self.family = checkpoint, family_of(checkpoint)
+        if not self.family.checked:
+            log.warning(
+                "%s has not been compared with an independent implementation, or run with its "
+                "real weights; check its answers before you rely on them",
+                self.family.title,
+            )
         try:
             self.processor = self.family.processor(checkpoint)
         except KeyError as error:

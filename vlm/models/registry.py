@@ -10,6 +10,7 @@ from vlm.processors.base import Processor
 from vlm.processors.families.deepseek_ocr import DeepseekOcrProcessor, ocr_template
 from vlm.processors.families.gemma3 import Gemma3Processor
 from vlm.processors.families.gemma4 import Gemma4Processor, Gemma4UnifiedProcessor
+from vlm.processors.families.grok import grok_template, grok_tokenizer
 from vlm.processors.families.internvl import InternVLProcessor
 from vlm.processors.families.kimi_k25 import KimiK25Processor
 from vlm.processors.families.kimi_vl import KimiProcessor
@@ -63,6 +64,7 @@ class Family:
     syntax: ReplySyntax = PLAIN  # how it writes thinking, tool calls and boxes
     tokenizer: Callable[[Checkpoint, ReplySyntax, str], Tokenizer] = JsonTokenizer
     template: Callable[[Checkpoint], str] = lambda checkpoint: checkpoint.chat_template
+    checked: bool = True  # against another implementation of the whole model
 
     def open_tokenizer(self, checkpoint: Checkpoint) -> Tokenizer:
         """Reads a checkpoint's tokenizer, with the family's control tokens set apart."""
@@ -211,6 +213,15 @@ FAMILIES = {
     ),
     "glm4_moe": Family("GLM-4-MoE", "backbones", Processor, _GLM, glm.GLM),
     "gpt_oss": Family("GPT-OSS", "gpt_oss", Processor, ("<|return|>", "<|call|>"), gpt_oss.GPT_OSS),
+    "grok-2": Family(
+        "Grok-2",
+        "grok",
+        Processor,
+        ("<|separator|>", "<|eos|>"),
+        tokenizer=grok_tokenizer,
+        template=grok_template,
+        checked=False,
+    ),
     "hunyuan_v1_dense": _HUNYUAN,
     "hunyuan_v1_moe": replace(_HUNYUAN, title="Hunyuan-MoE"),
     "hunyuan": replace(_HUNYUAN, title="Hunyuan-A13B as first published"),
@@ -230,6 +241,8 @@ def kind_of(config: Json) -> object:
         return "pixtral"
     if kind == "mistral3" and "LightOn" in str(config.get("architectures")):
         return "lighton_ocr"
+    if kind == "git" and "Grok" in str(config.get("architectures")):
+        return "grok-2"
     return kind
 
 

@@ -27,7 +27,7 @@ _AUTO: Any = transformers
 
 def why_absent(checkpoint: Checkpoint) -> str | None:
     """Says why transformers cannot run a checkpoint, if its config shows that."""
-    if (kind := checkpoint.config.get("model_type")) in _AUTO.CONFIG_MAPPING:
+    if (kind := kind_of(checkpoint.config)) in _AUTO.CONFIG_MAPPING:
         return None
     return (
         f"transformers {transformers.__version__} has no model of type {kind!r}, and a "

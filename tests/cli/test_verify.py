@@ -126,6 +126,11 @@ def test_a_text_model_and_the_cost_of_quantizing_it(verify, tmp_path):
     assert 0 < fp8 < int4
 
 
+def test_a_reply_ends_where_longrope_would_recompute_it(verify, tmp_path):
+    status, stages, out = verify(write_backbone(tmp_path, "phi3"), "--max-tokens", 30)
+    assert status == 0 and stages["layer 2"], out
+
+
 def test_a_checkpoint_that_is_published_under_a_relatives_type(verify, tmp_path):
     folder = WRITERS["lighton_ocr"](tmp_path)
     for name, changes in {

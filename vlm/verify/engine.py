@@ -1,13 +1,15 @@
 """Runs one request through our engine in this process, and keeps what each stage made."""
 
 import asyncio
+import logging
 import time
 from collections.abc import Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+from msgspec import structs
 from torch import Tensor
 
 from vlm.backends import Backend, open_device
@@ -26,6 +28,8 @@ from vlm.runtime.worker import describe, load_model
 from vlm.scheduler.scheduler import Scheduler
 from vlm.step import Progress, StepPlan
 from vlm.wire import Load
+
+log = logging.getLogger("vlm")
 
 
 @dataclass
@@ -64,6 +68,11 @@ class InProcessEngine:
             raise InvalidInput(
                 "the media had to shrink to fit, which transformers would not do; give less of it"
             )
+        # A reply that outgrew LongRoPE's short context would be computed twice, on both sides.
+        short = self.model.decoder.config.short_context
+        if short and 0 <= (room := short - len(job.prompt)) < job.sampling.max_tokens:
+            log.info("the reply ends at token %d, where the model changes its RoPE", short)
+            job = replace(job, sampling=structs.replace(job.sampling, max_tokens=room + 1))
         return draft, job
 
     def run(self, job: Job) -> Trace:

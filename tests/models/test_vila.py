@@ -24,7 +24,7 @@ from tests.support.tiny import COLOURS, TEXT
 from vlm.checkpoint import Checkpoint
 from vlm.engine import hub
 from vlm.engine.frontend import Frontend
-from vlm.errors import LoadError
+from vlm.errors import InvalidInput, LoadError
 from vlm.models.loading.loader import audit
 
 OPENING, CLOSING = "<|im_start|>user\n", "What?<|im_end|>\n<|im_start|>assistant\n"
@@ -149,6 +149,14 @@ def test_the_caller_bounds_the_tiles(oracles):
 
     assert [tokens("nvila", max_pixels=n * 76**2) for n in (1, 8, 9, 12)] == [9, 9, 81, 108]
     assert [tokens("nvila_lite", detail=detail) for detail in ("low", "high")] == [4, 28]
+
+
+def test_a_token_beyond_the_decoders_rows_is_refused(tmp_path):
+    """NVILA's code adds such tokens to its tokenizer."""
+    folder, spare = write_nvila(tmp_path), [f"<t{i}>" for i in range(60)]
+    write_tokenizer(folder / "llm", ["<|im_start|>", "<|im_end|>", "<s>"], spare, bos_token="<s>")
+    with pytest.raises(InvalidInput, match="<t59>, but the model has no row"):
+        Rig(folder, kv_tokens=256).prepare([user("At <t59>")])
 
 
 def test_its_parts_are_fetched_from_their_folders(tmp_path, monkeypatch):

@@ -139,6 +139,9 @@ class Intake:
         self, request: ChatRequest, draft: Draft, held: Callable[[bytes], bool], began: float
     ) -> Job:
         """Builds the job from the request's draft, whose media is open already."""
+        if (token := int(draft.prompt.token_ids.max())) >= self.limits.vocab_size:
+            problem = f"the tokenizer has {self.raw.text([token])}, but the model has no row for it"
+            raise InvalidInput(problem, "messages" if request.prompt is None else "prompt")
         room = self.limits.max_model_len - len(draft.prompt)
         sampling = self.defaults.resolve(request.sampling, min(request.max_tokens or room, room))
         if request.grounding and not any(each.size for each in draft.media):

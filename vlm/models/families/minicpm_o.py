@@ -32,8 +32,10 @@ def decoder(checkpoint: Checkpoint, weights: Weights) -> Decoder:
 def encoders(checkpoint: Checkpoint, weights: Weights, width: int) -> Encoders:
     """Build the vision encoder, and MiniCPM-o's audio encoder. Its voice is not loaded."""
     found = for_vision(_vision(checkpoint, weights, width))
-    (weights / "tts").skip()
-    if hears(config := checkpoint.config):
+    config = checkpoint.config
+    for unused in ("tts",) if hears(config) else ("tts", "apm", "audio_projection_layer"):
+        (weights / unused).skip()
+    if hears(config):
         step = config.get("audio_pool_step", 5)
         chunk = int(config.get("audio_chunk_length", 1.0) * _POSITIONS_A_SECOND)
         tower = StreamingWhisperTower(config["audio_config"], step, chunk, weights / "apm")

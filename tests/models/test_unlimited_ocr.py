@@ -119,7 +119,7 @@ def test_a_reply_serves_as_a_prefix_only_as_far_as_its_window(folder, alone):
 @pytest.mark.gpu
 @pytest.mark.parametrize("draft", [None, "ngram"])
 def test_on_the_gpu_in_graphs_with_preemption(folder, draft):
-    """The replies are forced. A window that is one off would give errors of 0.1 and more."""
+    """The replies are forced. A window that is one off would give errors of 0.08 and more."""
     forced = {"logit_bias": {70: 100}, "max_tokens": 30}
     sizes = {"max_running": 4, "kv_tokens": 112, "least_accepted": 0}
     rigs = Rig(folder, kv_tokens=256), Rig(folder, "cuda", "bfloat16", draft=draft, **sizes)

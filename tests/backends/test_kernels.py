@@ -1,5 +1,7 @@
 """Each operation of the CUDA backend against the reference backend."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -7,6 +9,7 @@ import torch
 from tests.support.kernels import (
     DEVICE,
     GELU,
+    GPU,
     assert_close,
     fast_backend,
     random,
@@ -82,6 +85,24 @@ def test_a_few_rows(gate, rows, inputs, outputs):
     x, weight, bias = random(rows, inputs), random(outputs, inputs) * inputs**-0.5, random(outputs)
     exact = reference.linear(wide(x), wide(weight), wide(bias))
     assert_close(matvec(x, weight, bias, gate), reference.gate(exact, gate) if gate else exact)
+
+
+@pytest.mark.parametrize(("fp8", "biased"), [(False, False), (False, True), (True, True)])
+def test_a_gate_in_the_epilogue_of_a_matmul(fast, fp8, biased):
+    from vlm.backends.cuda.kernels.gated import gated_matmul
+
+    if GPU and not fast._card.is_hopper:
+        pytest.skip("needs a Hopper card")
+    rows, inputs, outputs = (2300, 1296, 3472) if GPU else (150, 80, 144)  # none fills its tiles
+    x, weight = random(rows, inputs), random(2 * outputs, inputs) * inputs**-0.5
+    bias = random(2 * outputs) if biased else None
+    if fp8:
+        x, weight = reference.quantize(x), reference.quantize(weight)
+        expected = reference.gated_linear_fp8(x, weight, wide(bias), GELU)
+    else:
+        expected = reference.gated_linear(wide(x), wide(weight), wide(bias), GELU)
+    card = fast._card if GPU else replace(fast._card, cores=3)
+    assert_close(gated_matmul(x, weight, bias, GELU, fast.dtype, card), expected)
 
 
 @pytest.mark.parametrize(

@@ -34,4 +34,5 @@ def test_every_kernel_fits():
     assert {"paged._attend", "norms._norm", "softmax._merge"} < launched
     for card in map(int, cards):
         missed = launched - {name for each, name, _ in compiled if each == card}
+        missed -= {"gated._gated"} if card != 90 else set()
         assert not missed - ({"fp8._norm", "fp8._quantize", "fp8._matvec"} if card < 89 else set())

@@ -78,6 +78,13 @@ def test_many_rows_and_a_weight_that_is_unpacked_in_slices(dtype, monkeypatch):
     assert_close(fast_backend().linear_quantized(x, weight, None, False), exact)
 
 
+@pytest.mark.gpu
+def test_enough_rows_to_fuse_the_gate(dtype):
+    weight, x = drawn(dtype, "int4", 128, True, 8448, 512), random(dtype, 1000, 512)
+    exact = reference.linear_quantized(wide(x), weight, None, True)
+    assert_close(fast_backend().linear_quantized(x, weight, None, True), exact)
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("code", ["int4", "int8", "fp8", "fp4", "nf4"])
 def test_every_code_is_exact(code, dtype):

@@ -96,6 +96,7 @@ def experts(backend, weights, row_counts):
 def matmuls(backend):
     backend._capturing = True
     backend.gated_linear(empty(8, 2048), empty(4096, 2048), None)
+    backend.gated_linear(empty(1280, 256), empty(2560, 256), None)
     backend.route(
         empty(4, 2048), Router(Routing(8, True, cap=30.0), empty(128, 2048), None, floats(128))
     )
@@ -174,7 +175,7 @@ def absent_card(capability):
 
     JITFunction.__getitem__ = lambda function, grid: partial(report, function, grid)
     backend = Interpreted(torch.device("cpu"), torch.bfloat16)
-    backend._card = Card(100, SHARED_MEMORY[capability])
+    backend._card = Card(100, SHARED_MEMORY[capability], capability == 90)
     backend._try_flashinfer = lambda *_: False
     return backend
 

@@ -17,7 +17,12 @@ from vlm.llm.batch import Caches, ForwardBatch
 from vlm.llm.decoder import Decoder
 
 # Prefill sizes captured as CUDA graphs. Above 2,048 tokens, launch overhead no longer matters.
-_REPLAYED_ROWS = (16, 32, 48, 64, 96, *range(128, 1280, 64), *range(1280, 2049, 128))
+_REPLAYED_ROWS = (
+    *(16, 32, 48, 64, 96, 128, 192),
+    *range(256, 1024, 32),
+    *range(1024, 1280, 64),
+    *range(1280, 2049, 128),
+)
 
 
 @dataclass(frozen=True)

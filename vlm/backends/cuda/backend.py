@@ -1,6 +1,7 @@
 """The backend for NVIDIA cards. Nothing in a step waits for the device."""
 
 import logging
+import math
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -19,6 +20,7 @@ from vlm.backends.cuda.kernels import fp8, heads, norms, quantized, quantized_ma
 from vlm.backends.cuda.kernels.activations import activate, clamp_parts, clamped_gate
 from vlm.backends.cuda.kernels.card import Card
 from vlm.backends.cuda.kernels.experts import Grouped, mix
+from vlm.backends.cuda.kernels.gated import gated_matmul, suits
 from vlm.backends.cuda.kernels.latent import TritonLatent
 from vlm.backends.cuda.kernels.matvec import FEW, matvec
 from vlm.backends.cuda.kernels.packed import Packed
@@ -55,6 +57,8 @@ log = logging.getLogger("vlm")
 # In a graph of up to so many rows, shared experts and adapters' ranks run on a second stream.
 SIDE_STREAM_ROWS = 32
 STREAMED_ROWS = 16  # up to so many, packed weights are unpacked by `quantized_matvec`
+_LARGEST_UNPACKED = 180 << 20  # weights: a fused gate saves about the memory that they take
+_FEW_LATENT_ROWS = 4  # up to so many, our latent attention decodes faster than FlashInfer's
 
 
 class _Download:
@@ -84,7 +88,7 @@ class CudaBackend(Backend):
         torch.set_num_threads(min(4, torch.get_num_threads()))  # the front needs the other cores
         properties = torch.cuda.get_device_properties(device)
         shared = properties.shared_memory_per_block_optin  # type: ignore[attr-defined,unused-ignore]
-        self._card = Card(properties.multi_processor_count, shared)
+        self._card = Card(properties.multi_processor_count, shared, properties.major == 9)
         self._graph_pool, self._graph_stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
         self._side_stream = torch.cuda.Stream()
         self._flashinfer_works: dict[AttentionShape, bool] = {}
@@ -156,6 +160,9 @@ class CudaBackend(Backend):
             return False
         return len(x) == 1 or (self._capturing and len(weight) >= FEW * self._card.cores)
 
+    def _fuses_gate(self, rows: int, shape: tuple[int, ...]) -> bool:
+        return self.dtype != torch.float32 and suits(rows, shape, self._card)
+
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         if self._streams(x, weight):
             return matvec(x, weight, bias, gate=None)
@@ -166,6 +173,8 @@ class CudaBackend(Backend):
     ) -> Tensor:
         if self._streams(x, weight):
             return matvec(x, weight, bias, activation)
+        if x.ndim == 2 and self._fuses_gate(len(x), weight.shape):
+            return gated_matmul(x, weight, bias, activation, x.dtype, self._card)
         return super().gated_linear(x, weight, bias, activation)
 
     def apply_gate(self, x: Tensor, gate: Tensor, activation: str) -> Tensor:
@@ -219,9 +228,15 @@ class CudaBackend(Backend):
         # Unpacking to memory first pays from fewer rows on where that memory is fast.
         if len(x) <= (192 if self._card.takes_large_tiles else 512):
             out = quantized.matmul(x, weight, bias, self._card)
+        elif gated and self._unpacks_whole(weight) and self._fuses_gate(len(x), weight.shape):
+            whole = quantized.unpack(weight, x.new_empty(weight.shape))
+            return gated_matmul(x, whole, bias, activation, x.dtype, self._card)
         else:
             out = quantized.matmul_unpacked(x, weight, bias)
         return self.gate(out, activation) if gated else out
+
+    def _unpacks_whole(self, weight: Quantized) -> bool:
+        return not self.lean and math.prod(weight.shape) <= _LARGEST_UNPACKED
 
     def quantize(self, x: Tensor) -> Scaled:
         return fp8.quantize(x, gate=None)
@@ -245,6 +260,9 @@ class CudaBackend(Backend):
     ) -> Rows:
         if isinstance(x, Tensor) and len(x) == 1:
             return fp8.matvec(x, weight, bias, activation)
+        x = self.quantize(x) if isinstance(x, Tensor) else x
+        if x.values.ndim == 2 and self._fuses_gate(len(x.values), weight.shape):
+            return self.quantize(gated_matmul(x, weight, bias, activation, self.dtype, self._card))
         return fp8.quantize(self.linear_fp8(x, weight, bias), activation)
 
     def _scaled_product(self, x: Scaled, weight: Scaled, bias: Tensor | None) -> Tensor:
@@ -302,7 +320,7 @@ class CudaBackend(Backend):
         self, shape: AttentionShape, page_size: int, fixed: tuple[int, int] | None, flashinfer: bool
     ) -> PagedAttention:
         ours = shape, page_size, self.upload, self._card
-        if shape.latent and flashinfer:
+        if shape.latent and flashinfer and not (fixed and fixed[0] <= _FEW_LATENT_ROWS):
             from vlm.backends.cuda.flashinfer_latent import FlashInferLatent
 
             return FlashInferLatent(shape, page_size, self.dtype, self._workspace, fixed)

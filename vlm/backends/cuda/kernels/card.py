@@ -9,6 +9,7 @@ class Card:
 
     cores: int  # streaming multiprocessors
     shared_memory: int  # the most bytes for one program
+    is_hopper: bool = False
 
     @property
     def takes_large_tiles(self) -> bool:

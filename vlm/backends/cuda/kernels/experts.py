@@ -14,6 +14,7 @@ from torch import Tensor
 from vlm.backends.cuda.kernels import quantized_matvec
 from vlm.backends.cuda.kernels.activations import gated
 from vlm.backends.cuda.kernels.card import Card
+from vlm.backends.cuda.kernels.matvec import matvec
 from vlm.backends.cuda.kernels.overlap import overlaps, wait_for_inputs
 from vlm.backends.cuda.kernels.quantized import accumulate
 from vlm.backends.cuda.kernels.unpack import packing_of
@@ -212,6 +213,8 @@ class Grouped:
             weights = weights.words
         elif isinstance(weights, Scaled):
             scales, weights = weights.scales, weights.values
+        elif self._order is None:
+            return matvec(x, weights, bias, gate, None, self._ids, limit)
         out, tiling = x.new_empty(rows * chosen, outputs // 2 if gate else outputs), self._tiling
         _product[(self._blocks * -(-outputs // tiling.columns),)](
             *(x.contiguous(), weights, scales, zeros, bias, out),

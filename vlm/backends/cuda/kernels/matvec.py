@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from vlm.backends.cuda.kernels.activations import activation
+from vlm.backends.cuda.kernels.activations import gated
 from vlm.backends.cuda.kernels.overlap import overlaps, wait_for_inputs
 
 FEW = 16  # the rows of one tile of the tensor cores
@@ -18,14 +18,18 @@ def _matvec(
     weight: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
+    experts: tl.tensor,
     tokens: int,
     INPUTS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     GATE: tl.constexpr,
+    LIMIT: tl.constexpr,
+    SHARING: tl.constexpr,
     TOKENS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
+    """With `experts`, a program has one token, and SHARING adjacent tokens read one row of `x`."""
     index, token = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.arange(0, TOKENS)[:, None]
     if GATE is not None:  # rows alternate between the gate's half of the weights and the other
         rows = tl.minimum(index // 2, OUTPUTS - 1) + index % 2 * OUTPUTS
@@ -33,6 +37,12 @@ def _matvec(
         rows = tl.minimum(index, OUTPUTS - 1)
     weight += rows.to(tl.int64)[:, None] * INPUTS
     wait_for_inputs()
+    if experts is not None:
+        pair, height = tl.program_id(1), OUTPUTS if GATE is None else 2 * OUTPUTS
+        first = tl.load(experts + pair).to(tl.int64) * height
+        x, weight, out = x + pair // SHARING * INPUTS, weight + first * INPUTS, out + pair * OUTPUTS
+        if bias is not None:
+            bias += first
     if TOKENS == 1:
         sums = tl.zeros((ROWS, COLUMNS), tl.float32)
     else:
@@ -51,10 +61,17 @@ def _matvec(
         result += tl.load(bias + rows[None, :]).to(tl.float32)
     if GATE is not None:
         gate, up = tl.split(tl.reshape(result, (TOKENS, ROWS // 2, 2)))
-        result = activation(gate, GATE) * up
+        result = gated(gate, up, GATE, LIMIT)
         index = tl.program_id(0) * (ROWS // 2) + tl.arange(0, ROWS // 2)
     index = index[None, :]
     tl.store(out + token * OUTPUTS + index, result, (index < OUTPUTS) & (token < tokens))
+
+
+def tiling_for(tokens: int, inputs: int) -> tuple[int, int]:
+    """The rows and columns of the weights that a program has in flight."""
+    if tokens > 1:
+        return FEW, 512
+    return 4, next(columns for most, columns in _COLUMNS.items() if inputs <= most)
 
 
 def matvec(
@@ -63,18 +80,18 @@ def matvec(
     bias: Tensor | None,
     gate: str | None,
     dtype: torch.dtype | None = None,
+    experts: Tensor | None = None,
+    limit: float = 0.0,
 ) -> Tensor:
-    """`x` is [at most FEW, inputs], and `weight` is contiguous."""
-    count, inputs = weight.shape
+    """`x` has at most FEW rows, and `weight` is contiguous. `experts` has one for each result."""
+    count, inputs = weight.shape[-2:]
     outputs = count // 2 if gate else count
-    out = x.new_empty(len(x), outputs, dtype=dtype)
-    tokens, rows = 1, 4
-    columns = next(columns for most, columns in _COLUMNS.items() if inputs <= most)
-    if len(x) > 1:
-        tokens, rows, columns = FEW, FEW, 512
-    _matvec[(-(-count // rows),)](
-        *(x.contiguous(), weight, bias, out, len(x)),
-        *(inputs, outputs, gate, tokens, rows, columns),
+    tokens, pairs = (len(x), 1) if experts is None else (1, experts.numel())
+    out = x.new_empty(tokens * pairs, outputs, dtype=dtype)
+    rows, columns = tiling_for(tokens, inputs)
+    _matvec[(-(-count // rows), pairs)](
+        *(x.contiguous(), weight, bias, out, experts, tokens, inputs, outputs),
+        *(gate, limit, len(out) // len(x), 1 if tokens == 1 else FEW, rows, columns),
         num_warps=columns // 256,
         launch_pdl=overlaps(),
     )

@@ -29,7 +29,7 @@ def fma(a: tl.tensor, b: tl.tensor, c: tl.tensor, dtype: tl.constexpr) -> tl.ten
 @triton.jit
 def load(address: tl.tensor, ONCE: tl.constexpr) -> tuple[tl.tensor, ...]:
     """The four words at each address. Those that are read only ONCE stay out of the L1 cache."""
-    kind: tl.constexpr = ".nc.L1::no_allocate" if ONCE else ""
+    kind: tl.constexpr = ".L1::no_allocate" if ONCE else ""  # with .nc, it may sink below a wait
     code: tl.constexpr = "ld.global" + kind + ".v4.b32 {$0, $1, $2, $3}, [$4];"
     return tl.inline_asm_elementwise(  # type: ignore[no-any-return]
         code, "=r,=r,=r,=r,l", [address], (tl.int32, tl.int32, tl.int32, tl.int32), False, 1

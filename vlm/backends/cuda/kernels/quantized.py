@@ -146,6 +146,14 @@ def _unpack(
     tl.store(out + row[:, None] * PACKING.inputs + column, tile, inside)
 
 
+def unpack(weight: Quantized, room: Tensor) -> Tensor:
+    """Write a matrix to the first rows of `room`, and return that."""
+    _unpack[(-(-weight.shape[1] // 256), -(-len(weight) // 16))](
+        weight.words, weight.scales, weight.zeros, room, packing_of(weight, room.dtype), 16, 256
+    )
+    return room
+
+
 def matmul_unpacked(x: Tensor, weight: Quantized, bias: Tensor | None) -> Tensor:
     """Unpack the weights once, a slice at a time, and leave the matmul to cuBLAS."""
     outputs, inputs = weight.shape
@@ -155,9 +163,7 @@ def matmul_unpacked(x: Tensor, weight: Quantized, bias: Tensor | None) -> Tensor
     for first in range(0, outputs, height):
         own = slice(first, first + height)
         part = weight[own] if slices > 1 else weight
-        _unpack[(-(-inputs // 256), -(-len(part) // 16))](
-            part.words, part.scales, part.zeros, room, packing_of(part, x.dtype), 16, 256
-        )
+        unpack(part, room)
         if bias is None:
             torch.mm(x, room[: len(part)].T, out=out[:, own])
         else:

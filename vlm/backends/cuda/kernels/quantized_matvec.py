@@ -59,33 +59,74 @@ def _multiply(
     dtype: tl.constexpr = x[0].dtype.element_ty
     size: tl.constexpr = 4 * PACKING.per_word
     inside, piece = piece < PACKING.inputs // size, tl.minimum(piece, PACKING.inputs // size - 1)
+    # The four threads of a row sum adjacent pieces. If those share a scale, it waits for the sum.
+    pieces: tl.constexpr = PACKING.inputs // size
+    late: tl.constexpr = (
+        PACKING.groups == 1 or PACKING.group % (4 * size) == 0
+    ) and pieces % 4 == 0
+    before, nothing = sums, tl.zeros(piece.shape, tl.float32)
+    if late:
+        sums = ()
+        for _ in tl.static_range(len(before)):
+            sums += ((nothing, nothing, nothing, nothing),)
     for part in tl.static_range(size // 8):  # eight inputs at a time
         given, added = (), ()
         for block in tl.static_range(len(x)):
             given += (ptx.load(x[block] + piece * size + 8 * part, False),)
         for tile in tl.static_range(len(fetched) // 2):
-            upper = _eight(fetched[2 * tile], inside, part, PACKING, dtype)
-            lower = _eight(fetched[2 * tile + 1], inside, part, PACKING, dtype)
+            upper = _eight(fetched[2 * tile], inside, part, late, PACKING, dtype)
+            lower = _eight(fetched[2 * tile + 1], inside, part, late, PACKING, dtype)
             for block in tl.static_range(len(x)):
                 total, b = sums[tile * len(x) + block], given[block]
                 total = ptx.mma((upper[0], lower[0], upper[1], lower[1]), b[:2], total, dtype)
                 added += (ptx.mma((upper[2], lower[2], upper[3], lower[3]), b[2:], total, dtype),)
         sums = added
+    if late:
+        added = ()
+        for index in tl.static_range(len(sums)):
+            upper = _scale(fetched[index // len(x) * 2], inside, 0, PACKING).to(tl.float32)
+            lower = _scale(fetched[index // len(x) * 2 + 1], inside, 0, PACKING).to(tl.float32)
+            c, d = before[index], sums[index]
+            added += (
+                (
+                    c[0] + upper * d[0],
+                    c[1] + upper * d[1],
+                    c[2] + lower * d[2],
+                    c[3] + lower * d[3],
+                ),
+            )
+        sums = added
     return sums
 
 
 @triton.jit
+def _scale(
+    own: tl.tuple, inside: tl.tensor, HALF: tl.constexpr, PACKING: tl.constexpr
+) -> tl.tensor:
+    """The scale for half of a fetched piece, which is zero unless the piece is `inside`."""
+    # A scale for the whole row may be float32, so it waits for the row's sum.
+    return tl.where(inside, 1.0 if PACKING.groups == 1 else own[4 + 2 * HALF], 0.0)
+
+
+@triton.jit
 def _eight(
-    own: tl.tuple, inside: tl.tensor, PART: tl.constexpr, PACKING: tl.constexpr, dtype: tl.constexpr
+    own: tl.tuple,
+    inside: tl.tensor,
+    PART: tl.constexpr,
+    UNSCALED: tl.constexpr,
+    PACKING: tl.constexpr,
+    dtype: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
-    """Eight weights of a fetched piece, as four pairs. They are zeros unless it is `inside`."""
+    """Eight weights of a fetched piece, as four pairs."""
     count: tl.constexpr = 8 // PACKING.per_word
     half: tl.constexpr = PART * count // 2
-    # A scale for the whole row may be float32, so it waits for the sums.
-    scale = tl.where(inside, 1.0 if PACKING.groups == 1 else own[4 + 2 * half], 0.0)
     pairs = ()  # type: tuple[tl.tensor, ...]
     for word in tl.static_range(PART * count, (PART + 1) * count):
-        pairs += decode(own[word], scale, own[5 + 2 * half], PACKING, dtype)
+        if UNSCALED:
+            pairs += decode(own[word], None, own[5 + 2 * half], PACKING, dtype)
+        else:
+            scale = _scale(own, inside, half, PACKING)
+            pairs += decode(own[word], scale, own[5 + 2 * half], PACKING, dtype)
     return pairs
 
 

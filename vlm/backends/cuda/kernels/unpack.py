@@ -80,7 +80,7 @@ def _look_up(codes: tl.tensor, PACKING: tl.constexpr) -> tuple[tl.tensor, ...]:
 def decode(
     words: tl.tensor, scale: tl.tensor, zero: tl.tensor, PACKING: tl.constexpr, dtype: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
-    """Each word's weights, as pairs in the order of their inputs."""
+    """Each word's weights, as pairs in the order of their inputs. `scale` may be None."""
     pairs = ()  # type: tuple[tl.tensor, ...]
     if PACKING.code == "fp4" or PACKING.code == "nf4":
         even, odd = _look_up(words, PACKING), _look_up(words >> 16, PACKING)
@@ -98,7 +98,9 @@ def decode(
             pair = ptx.fma(pair, _power(dtype.exponent_bias - 7, dtype), _SIGNS, dtype)
         else:
             pair = ptx.permute(even[index // 2], odd[index // 2], 0x5410 + 0x2222 * (index % 2))
-        pairs += (ptx.fma(pair, _twice(scale, dtype), _SIGNS, dtype),)
+        if scale is not None:
+            pair = ptx.fma(pair, _twice(scale, dtype), _SIGNS, dtype)
+        pairs += (pair,)
     return pairs
 
 

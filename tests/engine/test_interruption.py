@@ -6,9 +6,11 @@ from types import SimpleNamespace
 
 import pytest
 
+from tests.support.pictures import user
 from vlm import EngineError
 from vlm.config import EngineConfig
 from vlm.engine.engine import Engine
+from vlm.engine.request.decode import read_request
 from vlm.processors.media.policy import MediaPolicy
 
 
@@ -24,7 +26,8 @@ def test_it_fails_without_waiting_for_its_media(notice):
         await asyncio.Event().wait()
 
     intake = SimpleNamespace(prepare=endless_download, close=lambda: None)
-    engine._loaded = SimpleNamespace(link=link, intake=intake, info=SimpleNamespace(generates=True))
+    info, replies = SimpleNamespace(generates=True), SimpleNamespace(ids=None)
+    engine._loaded = SimpleNamespace(link=link, intake=intake, info=info, replies=replies)
     with pytest.raises(EngineError, match="was killed"):
-        asyncio.run(asyncio.wait_for(engine.prepare(None), 60))
+        asyncio.run(asyncio.wait_for(engine.prepare(read_request([user("Hi")], {})), 60))
     assert not engine._preparing

@@ -8,7 +8,7 @@ import time
 import weakref
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, closing, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from threading import Lock
@@ -29,6 +29,7 @@ from vlm.engine.request.intake import Intake, Job
 from vlm.engine.request.options import EmbedOptions
 from vlm.engine.request.transcriber import Transcript
 from vlm.engine.stats import Stats
+from vlm.engine.transport.ahead import Ahead
 from vlm.engine.transport.link import Link, Mailbox
 from vlm.engine.transport.ranks import Ranks, start_link
 from vlm.engine.transport.replies import Replies
@@ -274,7 +275,11 @@ class Engine:
 
     async def _prepare(self, loaded: Loaded, request: ChatRequest) -> Job:
         link, request = loaded.link, self._defaults.under(request)
-        return await self._while_alive(link, loaded.intake.prepare(request, link.holds))
+        with closing(Ahead(link, loaded.replies.ids, request.priority)) as ahead:
+            preparation = loaded.intake.prepare(request, link.holds, ahead.offer)
+            job = await self._while_alive(link, preparation)
+            await ahead.finish()
+        return dataclasses.replace(job, cached_tokens=ahead.cached_tokens)
 
     async def _while_alive(self, link: Link | Ranks, preparation: Awaitable[Result]) -> Result:
         """Awaits work in the front, but fails as soon as the worker is gone."""

@@ -37,6 +37,8 @@ class LazyItem:
 
     item: MediaItem
     load: Callable[[], np.ndarray]
+    # As `load`, but it also hands over the first frames as they are done
+    stream: Callable[[Callable[[np.ndarray], None]], np.ndarray] | None = None
 
 
 @dataclass(frozen=True)

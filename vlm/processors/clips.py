@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from PIL import Image
 
@@ -60,7 +61,8 @@ class Clip:
         digest = digest_of(self.video.digest, self.frames, self.times, self.slices, self.size, via)
         grid = (self.slices, self.size[1] // patch, self.size[0] // patch)
         item = MediaItem("video", digest, self.size, grid, self.seen.tokens, self.times)
-        return LazyItem(item, lambda: self.video.decode(self.frames, self.size, resample, via))
+        decode = partial(self.video.decode, self.frames, self.size, resample, via)
+        return LazyItem(item, decode, stream=decode)
 
 
 def minutes_and_seconds(seconds: float) -> str:

@@ -8,7 +8,7 @@ from torch import Tensor
 from vlm.backends.types import AttendPaged, PagedLayout
 
 # So few, as in a follow-up question, fill the card only if their keys are split among its cores.
-_FEW_ROWS = 64
+FEW_ROWS = 64
 
 
 class Kernel(Protocol):
@@ -35,7 +35,7 @@ class SplitPaged:
         if self._prefills:
             part = _part(layout, layout.decodes, len(layout.lengths))
             plain = part.key_ranges is None and (part.gaps is None or not np.diff(part.gaps).any())
-            many = part.row_bounds[-1] > _FEW_ROWS
+            many = part.row_bounds[-1] > FEW_ROWS
             self._prefill = self._causal if plain and many else self._ranged
             self._prefill.plan(part)
         return self._attend

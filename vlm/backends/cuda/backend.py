@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from vlm.backends.cuda import flashinfer_sum
-from vlm.backends.cuda.attention import SplitPaged
+from vlm.backends.cuda.attention import FEW_ROWS, SplitPaged
 from vlm.backends.cuda.delta import TritonDelta
 from vlm.backends.cuda.graphs import Replayed
 from vlm.backends.cuda.kernels import fp8, heads, norms, quantized, quantized_matvec
@@ -348,11 +348,13 @@ class CudaBackend(Backend):
         known &= self.cache_dtype != FP8  # Triton's kernels read that
         if not (wanted and known and find_spec("flashinfer")):
             return False
-        bounds = np.arange(3, dtype=np.int32)
+        rows, pages = FEW_ROWS + 1, FEW_ROWS // page_size + 1
+        arrays = [0, rows], [0, pages], range(pages), [rows]
+        row_bounds, page_bounds, own, lengths = (np.array(x, np.int32) for x in arrays)
         try:
             log.info("preparing FlashInfer; the first start on a machine compiles it, for minutes")
             self._paged(shape, page_size, None, flashinfer=True).plan(
-                PagedLayout(bounds, bounds, bounds[:2], bounds[1:].clip(1, 1), 1)
+                PagedLayout(row_bounds, page_bounds, own, lengths, 0)
             )
         except Exception as error:  # no nvcc, a mismatched toolkit, a broken install
             cause = str(error).strip().partition("\n")[0][:200]

@@ -21,9 +21,10 @@ from vlm.engine.request.media import MediaOpener
 from vlm.engine.request.options import Repetition
 from vlm.engine.request.raw import RawPrompts
 from vlm.engine.request.sampling import SamplingDefaults
+from vlm.engine.request.sections import Sections
 from vlm.engine.request.truncation import truncated
 from vlm.errors import InvalidInput, TooLong
-from vlm.inputs import Prompt, Sampling, SeenMedia, ThinkingBudget
+from vlm.inputs import MediaItem, Prompt, Sampling, SeenMedia, ThinkingBudget
 from vlm.processors.base import Processor, digest_of
 from vlm.processors.messages import Conversation
 from vlm.processors.prompt.layout import build_prompt, lay_out
@@ -33,6 +34,9 @@ from vlm.wire import Ready
 
 _REPLY_TOKENS = 512  # what media leaves free where the request sets no max_tokens
 _SLICE = 32_768  # characters that are counted at a time, in a text that may be far too long
+
+# Takes what builds the prompt, with the data that has been decoded so far
+Offer = Callable[[Callable[[], Prompt]], None]
 
 
 @dataclass(frozen=True)
@@ -57,6 +61,7 @@ class Job:
     keep_special: bool = False  # the text shows special tokens
     truncated: int = 0  # messages that were left out
     ignored: tuple[str, ...] = ()  # the names of hints that this model cannot follow
+    cached_tokens: int | None = None  # where its start was prefilled ahead: those cached before
 
     @property
     def media_bytes(self) -> int:
@@ -130,13 +135,23 @@ class Intake:
         adapter = adapter or self.processor.adapter({item.modality for item in built[0].items})
         return Draft(request, adapter, conversation, tools, views, *built)
 
-    async def prepare(self, request: ChatRequest, held: Callable[[bytes], bool]) -> Job:
-        """Builds the job. Media is decoded last, once the request is good, and not if `held`."""
+    async def prepare(
+        self, request: ChatRequest, held: Callable[[bytes], bool], offer: Offer | None = None
+    ) -> Job:
+        """Builds the job. Media is decoded last, once the request is good, and not if `held`.
+
+        With `offer`, long videos are cut into sections, and it is told as their frames come.
+        """
         began = time.monotonic()
-        return await self.job(request, await self.draft(request), held, began)
+        return await self.job(request, await self.draft(request), held, began, offer)
 
     async def job(
-        self, request: ChatRequest, draft: Draft, held: Callable[[bytes], bool], began: float
+        self,
+        request: ChatRequest,
+        draft: Draft,
+        held: Callable[[bytes], bool],
+        began: float,
+        offer: Offer | None = None,
     ) -> Job:
         """Builds the job from the request's draft, whose media is open already."""
         if (token := int(draft.prompt.token_ids.max())) >= self.limits.vocab_size:
@@ -153,9 +168,11 @@ class Intake:
         if grammar:  # the ban could leave it no token
             sampling = replace(sampling, ngram_ban=None)
         budget = _budget(settings.thinking_budget, form, sampling.max_tokens)
+        sources = (each for views in draft.views.values() for x in views for each in x.sources)
+        sections = Sections(draft.prompt, (x.item.digest for x in sources if offer and x.stream))
         return Job(
-            prompt=await self._with_media(draft, held),
-            reload=partial(self._with_media, draft, lambda _: False),
+            prompt=await self._with_media(draft, sections, held, offer if sections else None),
+            reload=partial(self._with_media, draft, sections, lambda _: False, None),
             sampling=replace(sampling, grammar=grammar, thinking_budget=budget),
             replies=request.n,
             stops=request.stop,
@@ -178,12 +195,23 @@ class Intake:
         """Stops the threads and the process that open media."""
         self.opener.close()
 
-    async def _with_media(self, draft: Draft, held: Callable[[bytes], bool]) -> Prompt:
+    async def _with_media(
+        self, draft: Draft, sections: Sections, held: Callable[[bytes], bool], offer: Offer | None
+    ) -> Prompt:
         salt = _salt(draft.adapter, draft.request.cache_salt)
-        filled = await self.opener.load(draft.views, lambda digest: held(_salted(digest, salt)))
-        items = tuple(filled.get(item.digest, item) for item in draft.prompt.items)
-        prompt = replace(draft.prompt, items=items)
-        return _set_apart(prompt, salt, draft.adapter) if salt else prompt
+
+        def is_held(digest: bytes) -> bool:
+            return all(held(_salted(each, salt)) for each in sections.digests(digest))
+
+        def prompt(filled: dict[bytes, MediaItem]) -> Prompt:
+            whole = sections.prompt(filled)
+            return _set_apart(whole, salt, draft.adapter) if salt else whole
+
+        def progress(item: MediaItem) -> None:
+            assert offer
+            offer(partial(prompt, {item.digest: item}))
+
+        return prompt(await self.opener.load(draft.views, is_held, progress if offer else None))
 
     async def _form(self, draft: Draft, trim: bool) -> tuple[ReplyFormat, str | None]:
         request, tools, answer = draft.request, draft.tools, answer_form(draft.request)

@@ -177,13 +177,25 @@ class MediaOpener:
                     changed[part] = [await self._heavy.run(work, Stage.DECODE)]
         return {**views, **changed} if changed else None
 
-    async def load(self, views: Views, held: Callable[[bytes], bool]) -> dict[bytes, MediaItem]:
-        """Decodes each item that is not `held`, once."""
+    async def load(
+        self,
+        views: Views,
+        held: Callable[[bytes], bool],
+        progress: Callable[[MediaItem], None] | None = None,
+    ) -> dict[bytes, MediaItem]:
+        """Decodes each item that is not `held`, once. `progress` gets videos' first frames."""
+        loop = asyncio.get_running_loop()
+
+        def report(item: MediaItem, frames: np.ndarray) -> None:
+            if progress:
+                loop.call_soon_threadsafe(progress, msgspec.structs.replace(item, data=frames))
 
         async def load_one(owner: tuple[MediaPart, View, LazyItem]) -> MediaItem:
             part, view, source = owner
             with blaming(part):
                 load = partial(_lean, source) if lean else source.load
+                if progress and source.stream:
+                    load = partial(source.stream, partial(report, source.item))
                 data = await self._decoding(view).run(load, Stage.DECODE)
             return msgspec.structs.replace(source.item, data=data)
 

@@ -54,6 +54,8 @@ class Replies:
                     opened += 1
                 arrived: dict[int, list[Progress]] = {}
                 for step in await mailbox.take():
+                    if job.cached_tokens is not None:
+                        step = replace(step, cached_tokens=job.cached_tokens)
                     if step.id in answers:
                         arrived.setdefault(step.id, []).append(_checked(step))
                 for request_id, steps in arrived.items():

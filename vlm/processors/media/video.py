@@ -47,20 +47,25 @@ class Video:
         size: tuple[int, int],
         resample: Image.Resampling,
         via: tuple[int, int] | None = None,
+        progress: Callable[[np.ndarray], None] | None = None,
     ) -> np.ndarray:
         """uint8 [frames, height, width, 3]. `frames` index `times`; they may repeat, never fall.
 
         Each frame is resized as it appears, first to `via` if that is given, so memory follows the
-        result and not the file.
+        result and not the file. `progress` gets the first frames of the result as they are done,
+        on any thread.
         """
         reserve(self.peak + len(frames) * size[0] * size[1] * 3)
         result = np.empty((len(frames), size[1], size[0], 3), np.uint8)
-        distinct = sorted(set(frames))
+        distinct, done = sorted(set(frames)), np.zeros(len(frames), bool)
 
         def keep(place: int, image: Image.Image) -> None:
             frame = distinct[place]
             rows = slice(bisect.bisect_left(frames, frame), bisect.bisect_right(frames, frame))
             result[rows] = resized(image, [via, size] if via else [size], resample)
+            done[rows] = True
+            if progress and (count := int(done.argmin())) >= rows.stop:
+                progress(result[:count])
 
         self.extract(distinct, keep)
         return result

@@ -28,9 +28,8 @@ def quick(monkeypatch, capsys):
                 self.order, examined = question, examine(question.config, question.card)
                 self.device = examined.device
                 return examined
-            return predict(
-                self.order.config.on_device(self.device.memory), question, self.order.card
-            )
+            config = self.order.config.on_device(self.device.memory)
+            return predict(config, question, self.order.card, self.order.cards)
 
         def close(self):
             pass
@@ -48,6 +47,29 @@ def test_it_predicts_what_the_engine_chooses(qwen, tiny_qwen, capsys):
         limits.max_slice_tokens,
         limits.max_running,
     )
+
+
+def test_it_proposes_a_layout_for_several_cards(quick, shared, tmp_path):
+    def propose(name, card, cards, *more, **fields):
+        config = json.loads((shared / f"checkpoints/{name}/config.json").read_text())
+        config["text_config"] |= fields
+        write_json(tmp_path / "config.json", config)
+        status, text = quick(tmp_path, "--card", card, "--cards", cards, "--json", *more)
+        return status, json.loads(text)
+
+    assert propose("Qwen3-VL-8B-Instruct", "80GB", 4)[1]["layout"] == "--data-parallel 4"
+    status, report = propose("Qwen3-VL-8B-Instruct", "4GB", 2)
+    assert status == 1 and "no layout of 2 cards" in report["why_not"]
+
+    # With an eighth of its experts it takes 95 GB: more than one of these two machines has.
+    report = propose("Kimi-K2.5", "40GB", 4, "--cards-per-machine=2", n_routed_experts=48)[1]
+    assert report["layout"] == "--pipeline-parallel 2 --data-parallel 2 --expert-parallel"
+    first, last = report["stages"]
+    assert (first["first_layer"], first["last_layer"] + 1) == (0, last["first_layer"])
+    assert first["weights_bytes"] == pytest.approx(last["weights_bytes"], rel=0.06)
+    assert first["weights_bytes"] + first["cache_bytes"] < 40e9 and report["context"] >= 32768
+    (tensor,) = (x for x in report["alternatives"] if "expert" not in x["layout"])
+    assert tensor["kv_tokens"] < 2 * report["kv_tokens"]
 
 
 def test_it_plans_for_another_card_from_the_config_alone(quick, shared, tmp_path):

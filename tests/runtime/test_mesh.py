@@ -26,6 +26,7 @@ from tests.support.ranks import (
     decodes_are_padded,
     forking,
     link_of,
+    meeting_hangs,
     processes_of,
     start,
     tall_pictures_do_not_fit,
@@ -33,6 +34,7 @@ from tests.support.ranks import (
 from tests.support.rig import Rig
 from tests.support.server import eventually
 from vlm import EngineError, LoadError
+from vlm.engine.transport.link import Link
 
 PIPELINE, TENSOR, DATA = ({f"{x}_parallel": 2} for x in ("pipeline", "tensor", "data"))
 EXPERTS = {"expert_parallel": True}
@@ -176,30 +178,38 @@ def test_an_encoder_out_of_memory_fails_one_request(tiny, layout):
     ("layout", "victim", "fate", "cause"),
     [
         ("pipeline", 1, signal.SIGKILL, "rank 1 was killed"),
-        ("data x experts", 1, signal.SIGSTOP, "the ranks finished no step for 3 seconds"),
+        ("data x experts", 1, signal.SIGSTOP, "the ranks finished no step for 300 seconds"),
     ],
 )
 def test_a_lost_or_hung_rank_fails_requests_and_the_model_restarts(
-    tiny, layout, victim, fate, cause
+    tiny, monkeypatch, layout, victim, fate, cause
 ):
-    folder, expected = tiny(LATENT)
-    with start(folder, {"hung_seconds": 3}, **LAYOUTS[layout]) as model:
+    (folder, expected), silence = tiny(LATENT), Link.silence.fget
+    with start(folder, **LAYOUTS[layout]) as model:
         processes = processes_of(model)
         stream = model.stream([user("Go on")], max_tokens=4000, ignore_eos=True)
         next(stream)
         os.kill(processes[victim].pid, fate)
+        if fate == signal.SIGSTOP:  # seconds then count as minutes
+            monkeypatch.setattr(Link, "silence", property(lambda link: 100 * silence(link)))
         with pytest.raises(EngineError, match=cause):
             list(stream)
         assert_gone(processes)
+        monkeypatch.undo()
         with forking():
             assert_answers(model, REQUESTS[:1], expected[:1])
+
+
+def test_ranks_that_cannot_meet_say_so(tiny):
+    with pytest.raises(LoadError, match=r"could not reach each other in 0\.5 seconds"):
+        start(tiny(LATENT)[0], {"hung_seconds": 0.5}, meeting_hangs, **PIPELINE)
 
 
 @pytest.mark.parametrize(
     ("name", "options", "cause"),
     [
         (DENSE, TENSOR | EXPERTS, "expert_parallel needs a mixture of experts"),
-        (DENSE, {"pipeline_parallel": 3}, "4 layers make at most 2 stages; layers stay with"),
+        (DENSE, {"pipeline_parallel": 3}, "4 layers allow at most 2; layers stay with"),
         (LATENT, PIPELINE | {"draft_model": "nextn"}, "does not combine with a draft head"),
         (LATENT, PIPELINE | EXPERTS, "one of those must be above 1"),
         (LATENT, TENSOR | EXPERTS | {"overlap_experts": True}, "data_parallel above 1"),

@@ -5,7 +5,7 @@ import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from threading import Lock
+from threading import Event, Lock
 from unittest.mock import patch
 
 import psutil
@@ -64,6 +64,11 @@ def decodes_are_padded():
     from vlm.backends.mesh import Mesh
 
     Backend.graph_sizes, Mesh.capturable = lambda *_: [1, 3], True
+
+
+def meeting_hangs():
+    """For `first`: makes a rank wait for the others for ever, as behind a firewall."""
+    torch.distributed.new_group = lambda *_: Event().wait()
 
 
 def tall_pictures_do_not_fit():

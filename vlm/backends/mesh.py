@@ -16,8 +16,8 @@ from vlm.errors import LoadError
 from vlm.layout import Layout, Place
 from vlm.wire import Join, Seat
 
-# One rank may wait while another reads weights or compiles kernels. Once the model runs, it is the
-# front that notices a hang.
+# One rank may wait while another reads its weights. At all other times a hang is noticed sooner, by
+# the worker's deadlines at start-up and then by the front.
 _PATIENCE = timedelta(hours=1)
 _SHARING = "VLM_SHARE_CARD"
 

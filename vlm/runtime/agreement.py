@@ -21,12 +21,11 @@ def agree_on_stage(mesh: Mesh, parts: Parts) -> range:
 
 
 def agree_on_sizes(backend: Backend, config: EngineConfig, model: Model) -> Sizes:
-    """Plan for a model whose weights are loaded, on all its ranks."""
-    world = backend.mesh.world
-    world.barrier()  # ranks that share memory must all have loaded before it is measured
+    """Plan for a model whose weights are loaded on all its ranks."""
     needs = needs_of(model, backend.dtype.itemsize, backend.cache_dtype.itemsize)
     own = msgspec.msgpack.encode((needs, room_on(backend, config.max_memory)))
-    ranks = [msgspec.msgpack.decode(x, type=tuple[Needs, Room]) for x in world.exchange(own)]
+    every = backend.mesh.world.exchange(own)
+    ranks = [msgspec.msgpack.decode(x, type=tuple[Needs, Room]) for x in every]
     return plan_together(ranks, config)
 
 

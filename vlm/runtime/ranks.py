@@ -79,5 +79,12 @@ class Leader:
                 self._inbox.put(self._channel.receive())
 
 
+def connect(mesh: Mesh, seat: Seat, inbox: Inbox) -> Followers | Leader | None:
+    """Return the other end of this rank's sockets, unless it is alone in its group."""
+    if mesh.layout.tensor == mesh.layout.pipeline == 1:
+        return None
+    return Followers(mesh, seat) if seat.rank in mesh.layout.leaders else Leader(mesh, seat, inbox)
+
+
 def _bare(chunk: Chunk) -> Chunk:
     return replace(chunk, sampling=chunk.sampling and _SAMPLES, matcher=None, history=None)

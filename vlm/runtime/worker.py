@@ -22,12 +22,12 @@ from vlm.models.loading.stages import Parts
 from vlm.models.model import Model
 from vlm.runtime.agreement import agree_on_sizes, agree_on_stage
 from vlm.runtime.arrivals import Arrivals, Inbox
-from vlm.runtime.failures import why_stopped
+from vlm.runtime.failures import deadline, why_stopped
 from vlm.runtime.lockstep import Rounds
 from vlm.runtime.loop import Loop
 from vlm.runtime.photos import serve_photos
 from vlm.runtime.profiling import listen_for_profile_requests
-from vlm.runtime.ranks import Followers, Leader
+from vlm.runtime.ranks import Leader, connect
 from vlm.runtime.runner import Runner
 from vlm.runtime.sizing import Sizes, describe_groups, room_after, room_on
 from vlm.scheduler.scheduler import Scheduler
@@ -87,8 +87,6 @@ def load_model(
         stored.close()
     if load.unprintable and model.decoder.is_last:
         model.decoder.head.mute(load.unprintable)
-    if mesh.fuses:
-        backend.prepare_sum_norm(model.decoder.config.width)
     return backend, model
 
 
@@ -115,30 +113,30 @@ def describe(backend: Backend, config: EngineConfig, model: Model, sizes: Sizes)
 def _work(
     opening: Open, channel: Channel[ToWorker], inbox: Inbox, photos: SimpleQueue[Photo]
 ) -> None:
-    seat, (config, device, mesh) = opening.seat, _open(opening, channel, inbox)
+    seat, layout = opening.seat, opening.config.layout
+    config, device, mesh = _open(opening, channel, inbox)
     load = inbox.get()
     assert isinstance(load, Load)
     backend, model = load_model(device, config, load, mesh)
-    sizes = agree_on_sizes(backend, config, model)
-    runner = Runner(backend, model, sizes)
-    ready, layout = describe(backend, config, model, sizes), mesh.layout
-    end = None  # of the sockets within its group
-    if layout.tensor * layout.pipeline > 1:
-        end = Followers(mesh, seat) if seat.rank in layout.leaders else Leader(mesh, seat, inbox)
+    mesh.world.barrier()
+    # A first start compiles kernels here, for minutes.
+    with deadline(config, channel.send, "did not finish warming up", steps=4):
+        if mesh.fuses:
+            backend.prepare_sum_norm(model.decoder.config.width)
+        sizes = agree_on_sizes(backend, config, model)
+        runner, peer = Runner(backend, model, sizes), connect(mesh, seat, inbox)
     decodes = sizes.photos and serve_photos(backend, photos, channel.send)
-    channel.send(replace(ready, decodes_photos=decodes))
+    channel.send(replace(describe(backend, config, model, sizes), decodes_photos=decodes))
     listen_for_profile_requests()
     gc.freeze()  # a full collection over torch's modules would stall a step
     try:
-        if isinstance(end, Leader):
-            return end.follow(runner)
-        scheduler, checkpoint = (
-            Scheduler(sizes.budgets),
-            Checkpoint(Path(load.folder), config.overrides),
-        )
-        arrivals = Arrivals(scheduler, checkpoint, ready.vocab_size, inbox, channel.send)
+        if isinstance(peer, Leader):
+            return peer.follow(runner)
+        scheduler, vocab_size = Scheduler(sizes.budgets), model.decoder.config.vocab_size
+        checkpoint = Checkpoint(Path(load.folder), config.overrides)
+        arrivals = Arrivals(scheduler, checkpoint, vocab_size, inbox, channel.send)
         rounds = Rounds(mesh.leaders, channel.send, lambda: arrivals.woken_for)
-        loop = Loop(scheduler, runner, arrivals.report, end, rounds if layout.lockstep else None)
+        loop = Loop(scheduler, runner, arrivals.report, peer, rounds if layout.lockstep else None)
         while True:
             if (idle := not loop.turn()) and inbox.empty():
                 backend.rest()
@@ -152,16 +150,14 @@ def _open(
 ) -> tuple[EngineConfig, torch.device, Mesh]:
     """Open the device, tell the front of it, and meet any other ranks."""
     config, seat = opening.config, opening.seat
-    device, mesh = (
-        open_device(config.device, seat.index, seat.neighbours),
-        Mesh.of(config, seat.rank),
-    )
-    probe, several = Backend(device, torch.float32), mesh.layout.ranks > 1
-    listener = peers.listen(seat.address) if several and not seat.rank else None
+    device = open_device(config.device, seat.index, seat.neighbours)
+    probe, mesh = Backend(device, torch.float32), Mesh.of(config, seat.rank)
+    listener = peers.listen(seat.address) if config.layout.ranks > 1 and not seat.rank else None
     port = listener.getsockname()[1] if listener else 0
     channel.send(Device(probe.name, probe.is_gpu, probe.total_memory(), port))
-    if several:
+    if config.layout.ranks > 1:
         where = inbox.get()
         assert isinstance(where, Join)
-        mesh = mesh.joined(device, seat, where, listener)
+        with deadline(config, channel.send, "could not reach each other"):
+            mesh = mesh.joined(device, seat, where, listener)
     return config.on_device(probe.total_memory()), device, mesh

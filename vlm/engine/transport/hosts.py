@@ -30,7 +30,9 @@ from vlm.wire import Channel, Failed, Load, Seat, cause_of_death, spawn_on
 log = logging.getLogger("vlm")
 
 _PLACING = 120  # seconds for Ray to start the hosts, which other work may keep from their GPUs
-_REPLACING = 600  # seconds for the cluster to replace a lost node
+_REPLACING = (
+    600  # seconds for the cluster to replace a lost node, which Ray may not have missed yet
+)
 
 
 class Fetch(Struct, tag=True):
@@ -60,7 +62,7 @@ def start_on_ray(config: EngineConfig, secret: bytes, again: bool) -> list[tuple
     task = ray.remote(num_gpus=gpus, num_cpus=count - gpus, max_retries=0, max_calls=1)(host_ranks)
     with closing(peers.Door(ray.util.get_node_ip_address(), secret)) as door:
         tasks = [task.remote(door.address, door.port, secret, run, level) for run in runs]
-        arrived = _arrivals(door, nodes.ranks + len(runs), tasks)
+        arrived = _arrivals(door, nodes.ranks + len(runs), tasks, _REPLACING if again else _PLACING)
     started: list[tuple[Process, Seat]] = []
     for run in runs:
         host = Host(config, arrived[~run.start], [arrived[rank] for rank in run])
@@ -83,20 +85,19 @@ def _nodes_with_room(config: EngineConfig, seconds: float) -> cluster.Nodes:
     return nodes
 
 
-def _arrivals(door: peers.Door, count: int, tasks: list[Any]) -> dict[int, socket.socket]:
+def _arrivals(
+    door: peers.Door, count: int, tasks: list[Any], seconds: float
+) -> dict[int, socket.socket]:
     """The connections of all ranks, by rank, and of all hosts, by ~ their first rank."""
     import ray
 
-    arrived, deadline = dict[int, socket.socket](), time.monotonic() + _PLACING
+    arrived, deadline = dict[int, socket.socket](), time.monotonic() + seconds
     try:
         while len(arrived) < count:
             if arrival := door.admit(0.2):
                 arrived.update([arrival])
             elif time.monotonic() > deadline:
-                raise LoadError(
-                    f"Ray placed not all ranks in {_PLACING} seconds; `ray status` shows what is "
-                    "in use"
-                )
+                raise LoadError(f"Ray found no room for the ranks in {seconds} s; see `ray status`")
             else:
                 ray.get(ray.wait(tasks, timeout=0)[0])  # raises the error of one that failed
     except BaseException as error:

@@ -19,6 +19,8 @@ from vlm.inputs import Request
 from vlm.step import Gauges
 from vlm.wire import Device, Join, Load, Open, Ready, Seat, Wake
 
+_GLANCE = 2  # seconds between looks at whether a leader has fallen silent
+
 Answer = TypeVar("Answer")
 
 
@@ -131,7 +133,7 @@ class Ranks:
 
     def _watch(self, link: Link) -> None:
         limit = self._config.tuning.hung_seconds
-        while not link.ended.wait(limit / 10):
+        while not link.ended.wait(_GLANCE):
             if link.silence > limit:
                 self.close(f"the ranks finished no step for {limit:g} seconds, and were stopped")
         self.close(link.failure or CLOSED)

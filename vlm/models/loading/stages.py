@@ -50,8 +50,8 @@ class Parts:
         if stages > len(self.cuts) + 1:
             bound = "; layers stay with the keys or deepstack features that they read"
             raise LoadError(
-                f"pipeline_parallel is {stages}, but the model's {count} layers make at most "
-                f"{len(self.cuts) + 1} stages{bound * (len(self.cuts) + 1 < count)}"
+                f"pipeline_parallel is {stages}, but the model's {count} layers allow at most "
+                f"{len(self.cuts) + 1}{bound * (len(self.cuts) + 1 < count)}"
             )
 
         @cache

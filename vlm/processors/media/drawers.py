@@ -47,6 +47,16 @@ class _Drawer:
         with suppress(ConnectionError):  # it has ended, which reading its answer will show
             socket.send_fds(self._link, [json.dumps(call).encode()], [descriptor])
 
+    def receive(self) -> tuple[bytes, bytes]:
+        """Returns the reason for a refusal, which may be empty, and the result."""
+        head, result = self.answers.recv_bytes(), b""
+        while missing := int.from_bytes(head[:8]) - len(result):
+            # One call for a whole page, so that the interpreter's lock is taken once.
+            if not (more := self._link.recv(missing, socket.MSG_WAITALL)):
+                raise EOFError
+            result += more
+        return head[8:], result
+
     def is_lean(self) -> bool:
         with suppress(psutil.Error):
             return psutil.Process(self.process.pid).memory_info().rss < _KEPT_BYTES
@@ -85,7 +95,7 @@ def run(function: Callable[..., object], blob: Blob, what: str, *arguments: int)
             while not drawer.answers.poll(0.05):
                 checkpoint()
             try:
-                reason, result = drawer.answers.recv_bytes(), drawer.answers.recv_bytes()
+                reason, result = drawer.receive()
             except (EOFError, OSError):
                 status = drawer.process.wait()
                 if reuse and status != -signal.SIGPROF:  # it may have ended while it was idle

@@ -187,7 +187,7 @@ def _in_pixels(width: float, height: float, scale: float) -> tuple[int, int]:
 
 
 def serve(link: socket.socket) -> None:
-    """Answers each call with a reason for refusal, which may be empty, and then the result."""
+    """Answers each call with the result's length and any reason for refusal, then the result."""
     with suppress(ValueError):  # the limit is lower already
         resource.setrlimit(resource.RLIMIT_DATA, (MOST_BYTES, MOST_BYTES))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
@@ -213,8 +213,8 @@ def serve(link: socket.socket) -> None:
         except Refused as refusal:
             reason, result = str(refusal), b""
         signal.setitimer(signal.ITIMER_PROF, 0)
-        answers.send_bytes(reason.encode(errors="replace"))
-        answers.send_bytes(result)
+        answers.send_bytes(len(result).to_bytes(8) + reason.encode(errors="replace"))
+        link.sendall(result)
         del result
         if not answers.poll(1):
             file.close()

@@ -101,8 +101,7 @@ class _ServedModel:
         """A mistake in the request shows at the first page."""
 
     async def ask(self, entry: Entry, asks: Sequence[runner.Ask]) -> list[runner.Answer]:
-        assert isinstance(entry.media, Image.Image)
-        part = await asyncio.to_thread(_as_part, entry.media)
+        part = await asyncio.to_thread(_as_part, entry)
         try:
             return [await self._ask(ask, part) for ask in asks]
         except ApiError as error:
@@ -122,7 +121,9 @@ class _ServedModel:
         return runner.Answer(text, end, completion_tokens=tokens)
 
 
-def _as_part(page: Image.Image) -> Json:
+def _as_part(entry: Entry) -> Json:
+    (page,) = entry.contents()
+    assert isinstance(page, Image.Image)
     page.save(file := io.BytesIO(), "PNG", compress_level=1)
     url = f"data:image/png;base64,{pybase64.b64encode_as_string(file.getvalue())}"
     return {"type": "image_url", "image_url": {"url": url}}

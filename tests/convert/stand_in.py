@@ -42,7 +42,8 @@ class Reader:
         pass
 
     async def ask(self, entry, asks):
-        self.read.append(number := number_of(entry.media))
+        (page,) = await asyncio.to_thread(entry.contents)
+        self.read.append(number := number_of(page))
         await asyncio.sleep(number % 3 / 1000)  # so that pages finish out of order
         return [self.script(number, asks[0].options) or Answer(f"Page {number}", "stop")]
 

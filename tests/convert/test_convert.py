@@ -1,5 +1,6 @@
 """Conversion jobs: their files, their failures, and how they resume."""
 
+import asyncio
 import gc
 import json
 import re
@@ -18,6 +19,7 @@ from tests.processors.media.drawn import numbered
 from vlm import InvalidInput, RemoteVLM
 from vlm.batch.runners.model import Answer
 from vlm.convert.pages import is_blank
+from vlm.processors.media import pdf
 from vlm_api.cli import main
 
 REGION = "<|ref|>{}<|/ref|><|det|>[[{}, 0, {}, 999]]<|/det|>\n"
@@ -52,6 +54,25 @@ def test_the_tree_is_mirrored_and_a_blank_page_gives_nothing(caplog):
     assert found["in/report.pdf"].path.read_text() == expected
     assert sorted(reader.read) == [1, 2, 3, 4, 5] and "PDF" in found["in/broken.pdf"].error
     assert convert("in/report.png")["in/report.png"].path.name == "report.png.md"
+
+
+def test_a_page_is_drawn_only_when_the_model_asks_for_it_and_once(monkeypatch):
+    drawn, render = [], pdf.render
+    monkeypatch.setattr(pdf, "render", lambda *page: drawn.append(page[1]) or render(*page))
+
+    class OneAtATime(Reader):
+        turn = asyncio.Lock()
+
+        async def ask(self, entry, asks):
+            async with self.turn:
+                answers = await super().ask(entry, asks)
+                assert len(drawn) == len(set(self.read))
+                return answers
+
+    document("a.pdf", 1, 2, 3, 4)
+    reader = OneAtATime(lambda _, options: not options["temperature"] and Answer("", "length"))
+    assert numbers(convert("a.pdf", reader)["a.pdf"].path) == [1, 2, 3, 4]
+    assert len(reader.read) == 8
 
 
 def test_only_new_and_changed_pages_are_read():

@@ -5,7 +5,7 @@ import json
 import os
 import re
 import unicodedata
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from threading import Lock
@@ -72,7 +72,13 @@ class Download:
         self.size = len(self._content) // rows if isinstance(self._content, bytes) else 0
 
 
-Media = Source | Member | Download
+class Deferred(Struct, frozen=True):
+    """Media that are made only once the model has a turn to read them, so never far ahead of it."""
+
+    make: Callable[[], Source]  # it may block
+
+
+Media = Source | Member | Download | Deferred
 
 
 class Replaced(NamedTuple):
@@ -106,7 +112,7 @@ class Entry(Struct, frozen=True):
     @property
     def is_at_hand(self) -> bool:
         """Whether `contents` returns without touching a disk or the network."""
-        plain = not isinstance(self.media, Member | Download | tuple)
+        plain = not isinstance(self.media, Member | Download | Deferred | tuple)
         return plain and self.source_column is None and not objects.is_object(self.media)
 
     @property
@@ -150,6 +156,8 @@ def fetched(source: Source) -> Source:
 def _content(media: Media) -> Source:
     if isinstance(media, Download):
         return media.content()
+    if isinstance(media, Deferred):
+        return media.make()
     if not isinstance(media, Member):
         return fetched(media) if objects.is_object(media) else media
     try:

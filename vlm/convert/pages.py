@@ -27,6 +27,8 @@ _GRAIN, _CONTRAST = 4, 20  # a page is blank if its means over squares this wide
 
 _opened: OrderedDict[tuple[str, str], list[Picture]] = OrderedDict()
 _opening = Lock()
+# Pages of one document are asked for together, and only the first should fetch and hash its file.
+_REOPENING = [Lock() for _ in range(127)]
 
 
 def split(document: Entry, options: MediaOptions) -> list[Entry]:
@@ -48,7 +50,8 @@ def count(document: Entry, options: MediaOptions) -> int:
 def picture_of(page: Entry) -> Picture:
     """Returns a page, not yet drawn. It blocks."""
     digest = page.columns["digest"]
-    pictures = _opened.get((page.source, digest)) or _open(page)
+    with _REOPENING[hash(page.source) % len(_REOPENING)]:
+        pictures = _opened.get((page.source, digest)) or _open(page)
     if _digest(pictures) != digest:
         raise InvalidInput("the file was changed while the job ran")
     picture: Picture = pictures[page.columns["page"] - 1]

@@ -13,11 +13,12 @@ import msgspec
 from PIL import Image
 
 from vlm import host
-from vlm.batch.rows import Caption, Entry
+from vlm.batch.rows import Caption, Deferred, Entry
 from vlm.batch.runners.model import Answer, Ask, Model
 from vlm.batch.trial import Trials, is_suspect, marked
 from vlm.convert import pages
 from vlm.convert.markup import READERS
+from vlm.processors.media.pictures import Picture
 from vlm.processors.syntax.types import PageMarkup
 
 Given = TypeVar("Given")
@@ -57,14 +58,14 @@ class PageReader:
         desk = self._desk
         picture = await desk.aside(pages.picture_of, entry)
         async with desk.holding(max(picture.peak, 4 * math.prod(picture.size))):
-            marker = entry.marker and f"{entry.marker}-{entry.columns['page']}"
-            if is_suspect(marker):
+            sheet = _Sheet(picture, entry.marker and f"{entry.marker}-{entry.columns['page']}")
+            if is_suspect(sheet.marker):
                 await desk.aside(desk.trials.survive, partial(pages.draw, entry))
-            image = await desk.aside(partial(_draw, picture.decode), marker)
-            answer = Answer(finish_reason="stop")
-            if not await desk.aside(pages.is_blank, image):
-                answer = await self._read(Entry(entry.source, image), model)
-            found = await desk.aside(partial(self._parse, answer.text), image)
+            try:
+                answer = await self._read(Entry(entry.source, Deferred(sheet.for_model)), model)
+            except _Blank:
+                answer = Answer(finish_reason="stop")
+            found = await desk.aside(partial(self._parse, answer.text), sheet)
         fault = _FAULTS.get(answer.finish_reason or "")
         error = fault and f"{fault.format(answer.completion_tokens)}, in {len(_RETRIES) + 1} tries"
         counts = answer.prompt_tokens, answer.completion_tokens
@@ -82,8 +83,8 @@ class PageReader:
     def _ask(self, changes: Mapping[str, Any]) -> Ask:
         return Ask(self.prompt, options={**_DEFAULTS, **self.options, **changes})
 
-    def _parse(self, text: str, image: Image.Image) -> dict[str, Any]:
-        blocks = READERS[self.markup](text) if text else []
+    def _parse(self, text: str, sheet: "_Sheet") -> dict[str, Any]:
+        blocks, image = READERS[self.markup](text) if text else [], sheet.drawn()
         figures = pages.crop_figures(image, blocks)
         return {"size": list(image.size), "blocks": msgspec.to_builtins(blocks), "figures": figures}
 
@@ -92,12 +93,40 @@ class PageReader:
         return _Desk()  # made on first use, so in the process that has the model
 
 
+class _Blank(Exception):
+    """Ends the request for a page that has nothing on it, before the model sees it."""
+
+
+@dataclass
+class _Sheet:
+    """A page that is drawn when the model first asks for it, and kept for retries and figures.
+
+    Drawn any sooner, hundreds of pages would take the cores from the first, and the model would
+    wait for them all.
+    """
+
+    picture: Picture
+    marker: str | None
+    image: Image.Image | None = None
+
+    def drawn(self) -> Image.Image:
+        if self.image is None:
+            with marked(self.marker):
+                self.image = self.picture.decode()
+        return self.image
+
+    def for_model(self) -> Image.Image:
+        if pages.is_blank(self.drawn()):
+            raise _Blank
+        return self.drawn()
+
+
 class _Desk:
-    """The threads that work on pages, and the memory for those that the model is reading."""
+    """The threads that open and parse pages, and the memory for those that the model is reading."""
 
     def __init__(self) -> None:
         self.trials = Trials()
-        self._threads = ThreadPoolExecutor(32, "vlm-page")  # a PDF's only waits for a process
+        self._threads = ThreadPoolExecutor(32, "vlm-page")  # opening may wait for a download
         self._room = self._whole = min(host.total_memory() // 8, 8 << 30)
         self._turn, self._freed = asyncio.Lock(), asyncio.Event()
 
@@ -118,8 +147,3 @@ class _Desk:
         finally:
             self._room += needed
             self._freed.set()
-
-
-def _draw(decode: Callable[[], Image.Image], marker: str | None) -> Image.Image:
-    with marked(marker):
-        return decode()

@@ -16,7 +16,7 @@ COPY pyproject.toml README.md LICENSE /src/
 COPY vlm /src/vlm
 COPY api /src/api
 COPY ui /src/ui
-RUN pip install -c /src/constraints.txt '/src[cuda]'
+RUN pip install -c /src/constraints.txt '/src[cuda,docling]'
 
 # Mount a volume on .cache to keep the models and the compiled kernels.
 RUN useradd --create-home vlm && install -d -o vlm -g vlm /home/vlm/.cache

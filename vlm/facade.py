@@ -105,13 +105,13 @@ class AsyncVLM:
         self, inputs: Inputs, output: str | os.PathLike[str], **options: Unpack[ConvertOptions]
     ) -> list[Document]:
         """As `VLM.convert`."""
-        documents: list[Document] = []
-        job, thread = ConvertJob(inputs, output, options, documents.append), JobThread()
+        documents: dict[int, Document] = {}
+        job, thread = ConvertJob(inputs, output, options, documents.__setitem__), JobThread()
         work = job.run(LocalWorkers(self._engine, thread.loop), self._engine.config)
         async with aclosing(thread.run(work)) as pages:
             async for _ in pages:
                 pass
-        return documents
+        return [documents[place] for place in sorted(documents)]
 
     async def embed(
         self, inputs: Sequence[str | list[int] | Messages], **options: Unpack[EmbedOptions]
@@ -260,12 +260,12 @@ class RemoteVLM:
         self, inputs: Inputs, output: str | os.PathLike[str], **options: Unpack[ConvertOptions]
     ) -> list[Document]:
         """As `VLM.convert`."""
-        documents: list[Document] = []
-        job = ConvertJob(inputs, output, options, documents.append)
+        documents: dict[int, Document] = {}
+        job = ConvertJob(inputs, output, options, documents.__setitem__)
         with ExitStack() as stack:
             for _ in job.run(self._workers(options.get("model"), stack), engine_config(None, {})):
                 pass
-        return documents
+        return [documents[place] for place in sorted(documents)]
 
     def _workers(self, model: str | None, stack: ExitStack) -> Workers:
         from vlm.batch.runners.server import ServerWorkers

@@ -35,8 +35,8 @@ class Reader:
     def model(self, chosen):
         return "reader", {"model": "reader"}
 
-    def start(self, task):
-        return Captioner(self, task, LOOP).each
+    def start(self, task, in_order):
+        return Captioner(self, task, LOOP, in_order).each
 
     async def check(self, ask):
         pass
@@ -59,15 +59,15 @@ def document(path, *numbers):
 def convert(inputs, reader=None, output="out", **options):
     """Returns the documents, by their sources."""
     family = replace(FAMILIES["qwen2"], syntax=ReplySyntax(pages=PageSyntax("Read.", "regions")))
-    documents = []
+    documents = {}
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
         patch.setitem(FAMILIES, "reader", family)
         Path(folder, "config.json").write_text(json.dumps({"model_type": "reader"}))
-        job = ConvertJob(inputs, output, options, documents.append)
+        job = ConvertJob(inputs, output, options, documents.__setitem__)
         for _ in job.run(reader or Reader(), EngineConfig(model=folder)):
             pass
-    assert job.failed == any(each.error or each.failed_pages for each in documents)
-    return {each.source: each for each in documents}
+    assert job.failed == any(each.error or each.failed_pages for each in documents.values())
+    return {each.source: each for _, each in sorted(documents.items())}
 
 
 if __name__ == "__main__":  # converts `in`, and is killed after reading so many pages

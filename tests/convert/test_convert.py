@@ -75,6 +75,21 @@ def test_a_page_is_drawn_only_when_the_model_asks_for_it_and_once(monkeypatch):
     assert len(reader.read) == 8
 
 
+def test_pages_are_stored_while_an_earlier_one_is_still_being_read():
+    class SlowAtFirst(Reader):
+        async def ask(self, entry, asks):
+            answers = await super().ask(entry, asks)
+            async with asyncio.timeout(30):
+                while answers[0].text == "Page 1" and not Path("out/b.md").exists():
+                    await asyncio.sleep(0.01)
+            return answers
+
+    document("in/a.pdf", 1, 2, 3, 4, 5)
+    document("in/b.png", 6)
+    assert [*convert("in", SlowAtFirst())] == ["in/a.pdf", "in/b.png"]
+    assert numbers("out/a.md") == [1, 2, 3, 4, 5]
+
+
 def test_only_new_and_changed_pages_are_read():
     document("in/a.pdf", 1, 2, 3)
     document("in/b.png", 4)

@@ -72,9 +72,12 @@ class ConvertJob:
         inputs: Inputs,
         output: str | os.PathLike[str],
         given: Mapping[str, Any],
-        on_document: Callable[[Document], object] = lambda document: None,
+        on_document: Callable[[int, Document], object] = lambda place, document: None,
     ) -> None:
-        """Raises InvalidInput for a mistake in the options. It reads no input yet."""
+        """Raises InvalidInput for a mistake in the options. It reads no input yet.
+
+        `on_document` is told of each as it ends, with its place among the inputs.
+        """
         options: dict[str, Any] = dict(validate(given, ConvertOptions))
         self._inputs, self._output = as_iterable(inputs), _path(output, "output")
         if self._output.exists() and not self._output.is_dir():
@@ -89,6 +92,7 @@ class ConvertJob:
         self._options = {name: value for name, value in options.items() if name != "pages"}
         self._progress, self._counts = Progress("read", "pages"), Counter[str]()
         self._on_document = on_document
+        self._places: dict[str, int] = {}  # of the unfinished documents, by their names
         self._failures: list[str] = []
         self._textless = 0  # pages
 
@@ -146,7 +150,7 @@ class ConvertJob:
         listed: Iterable[Input] | None,
     ) -> Iterator[Caption]:
         if (first := next(undone, None)) is not None:  # else the model need not be loaded
-            read = workers.start(reader)
+            read = workers.start(reader, in_order=False)  # or a kill would lose those that wait
             self._progress.start(self._show, self._counted(listed) if listed else None)
             with closing(read(chain([first], undone))) as rows:
                 for entry, row in rows:
@@ -174,7 +178,7 @@ class ConvertJob:
         return islice(filter(wanted, listing.entries(inputs)), self._limit)
 
     def _undone(self, documents: Iterator[Entry]) -> Iterator[Entry]:
-        for document in documents:
+        for place, document in enumerate(documents):
             try:
                 if document.error:
                     raise InvalidInput(document.error)
@@ -184,8 +188,9 @@ class ConvertJob:
                     continue
                 self._binder.begin(name, document.source, len(entries))
             except InvalidInput as error:
-                self._finish(Document(document.source, error=str(error)), new=True)
+                self._finish(place, Document(document.source, error=str(error)), new=True)
                 continue
+            self._places[name] = place
             for entry in entries:
                 entry = replace(entry, columns={**entry.columns, "output": name})
                 if isinstance(found := self._store.sort(entry), Entry):
@@ -208,9 +213,9 @@ class ConvertJob:
         if self._report:
             self._report.add_page(entry, record)
         if finished := self._binder.add(entry, record):
-            self._finish(*finished)
+            self._finish(self._places.pop(entry.columns["output"]), *finished)
 
-    def _finish(self, document: Document, new: bool) -> None:
+    def _finish(self, place: int, document: Document, new: bool) -> None:
         self._counts["failed" if document.error else "written" if new else "unchanged"] += 1
         problems = [f"page {n}: {error}" for n, error in document.failed_pages.items()]
         for problem in [document.error] if document.error else problems:
@@ -218,7 +223,7 @@ class ConvertJob:
                 self._failures.append(f"{document.source[:200]!r}: {problem}")
         if document.error and self._report:
             self._report.add(Entry(""), {"source": document.source, "error": document.error})
-        self._on_document(document)
+        self._on_document(place, document)
 
     def _summarize(self, listing: Listing, reader: PageReader, complete: bool) -> None:
         counts, progress = self._counts.copy(), self._progress

@@ -2,9 +2,10 @@
 
 import asyncio
 import logging
-from collections import deque
+from collections import OrderedDict
 from collections.abc import Coroutine, Iterator
 from concurrent.futures import Future
+from queue import SimpleQueue
 from threading import Semaphore
 from typing import Any, TypeVar
 
@@ -34,27 +35,26 @@ def wait_for(work: Coroutine[Any, Any, Result], loop: asyncio.AbstractEventLoop)
 class Captioner:
     """Runs a task on a model. `loop` must be running in another thread than the caller's."""
 
-    def __init__(self, model: Model, task: Task, loop: asyncio.AbstractEventLoop) -> None:
+    def __init__(
+        self, model: Model, task: Task, loop: asyncio.AbstractEventLoop, in_order: bool = True
+    ) -> None:
         """Raises InvalidInput for options that would fail every row."""
-        self._model, self._task, self._loop = model, task, loop
+        self._model, self._task, self._loop, self._in_order = model, task, loop, in_order
         wait_for(task.check(model), loop)
 
     def each(self, entries: Iterator[Entry]) -> Rows:
-        """Yield the entries with their rows, in order. Several threads may do so at once."""
-        pending: deque[tuple[Entry, Future[Caption]]] = deque()
-        free, held, failure = Semaphore(self._model.width), 0, None
+        """Yield the entries with their rows. Several threads may do so at once."""
+        pending, failure = _Pending(self._in_order), None
+        free = Semaphore(self._model.width)
         try:
             while True:
                 free.acquire()
                 while pending and (
-                    pending[0][1].done()
+                    pending.is_due()
                     or len(pending) >= _WAITING * self._model.width
-                    or held > _HELD_BYTES
+                    or pending.size > _HELD_BYTES
                 ):
-                    entry, future = pending[0]
-                    yield entry, future.result()
-                    pending.popleft()
-                    held -= entry.size
+                    yield pending.take()
                 try:
                     entry = next(entries)
                 except StopIteration:
@@ -63,16 +63,14 @@ class Captioner:
                     failure = error
                     break
                 future = asyncio.run_coroutine_threadsafe(self._row(entry), self._loop)
+                pending.add(entry, future)
                 future.add_done_callback(lambda _: free.release())
-                pending.append((entry, future))
-                held += entry.size
-            for entry, future in pending:
-                yield entry, future.result()
+            while pending:
+                yield pending.take()
             if failure:
                 raise failure
         finally:
-            for _, future in pending:
-                future.cancel()
+            pending.cancel()
 
     async def _row(self, entry: Entry) -> Caption:
         if entry.error:
@@ -88,3 +86,35 @@ class Captioner:
         except Exception as error:
             log.exception("%s could not be captioned", entry.source)
             return entry.failure(f"an internal error: {error!r}")
+
+
+class _Pending:
+    """The entries whose rows are still owed, to be taken in their order or as they finish."""
+
+    def __init__(self, in_order: bool) -> None:
+        self._in_order, self.size = in_order, 0  # the bytes that their media hold
+        self._entries: OrderedDict[Future[Caption], Entry] = OrderedDict()
+        self._finished: SimpleQueue[Future[Caption]] = SimpleQueue()
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def add(self, entry: Entry, row: Future[Caption]) -> None:
+        self._entries[row] = entry
+        self.size += entry.size
+        if not self._in_order:
+            row.add_done_callback(self._finished.put)
+
+    def is_due(self) -> bool:
+        """Whether `take` would return at once."""
+        return next(iter(self._entries)).done() if self._in_order else not self._finished.empty()
+
+    def take(self) -> tuple[Entry, Caption]:
+        future = next(iter(self._entries)) if self._in_order else self._finished.get()
+        row, entry = future.result(), self._entries.pop(future)
+        self.size -= entry.size
+        return entry, row
+
+    def cancel(self) -> None:
+        for future in self._entries:
+            future.cancel()

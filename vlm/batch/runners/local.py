@@ -33,10 +33,10 @@ class LocalWorkers:
             return model_settings(self._engine.info.names[0], config, chosen)
         return model_settings(chosen_model(config), config, chosen)
 
-    def start(self, task: Task) -> Callable[[Iterator[Entry]], Rows]:
-        """Load the model, and return a function that makes the rows of entries, in order."""
+    def start(self, task: Task, in_order: bool = True) -> Callable[[Iterator[Entry]], Rows]:
+        """Load the model, and return a function that makes the rows of entries."""
         self._engine.start()
-        return Captioner(EngineModel(self._engine), task, self._loop).each
+        return Captioner(EngineModel(self._engine), task, self._loop, in_order).each
 
 
 def background_loop(owner: object) -> asyncio.AbstractEventLoop:

@@ -85,5 +85,8 @@ class Workers(Protocol):
     def model(self, chosen: str | None) -> tuple[str, dict[str, Any]]:
         """Return the model's name and settings, as `model_settings` does."""
 
-    def start(self, task: Task) -> Callable[[Iterator[Entry]], Rows]:
-        """Load the model, and return a function that makes the rows of entries, in order."""
+    def start(self, task: Task, in_order: bool = True) -> Callable[[Iterator[Entry]], Rows]:
+        """Load the model, and return a function that makes the rows of entries.
+
+        Unless `in_order`, a row may come as soon as it is done, ahead of slower ones.
+        """

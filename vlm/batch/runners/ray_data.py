@@ -48,8 +48,8 @@ class RayWorkers:
         config = self._config if self._config.model else self._placement.config
         return model_settings(config.model or "", config, chosen)
 
-    def start(self, task: Task) -> Callable[[Iterator[Entry]], Rows]:
-        """Start Ray, and return a function that makes the rows of entries, in order."""
+    def start(self, task: Task, in_order: bool = True) -> Callable[[Iterator[Entry]], Rows]:
+        """Start Ray, and return a function that makes the rows of entries, always in order."""
         placement = self._placement
         log.info("loading %s on Ray; engines: %d", placement.config.model, placement.replicas)
         return partial(_caption, placement, task)

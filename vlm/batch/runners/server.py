@@ -48,11 +48,11 @@ class ServerWorkers:
         self._name = name
         return f"{name} on a server", {"model": f"served:{name}"}
 
-    def start(self, task: Task) -> Callable[[Iterator[Entry]], Rows]:
-        """Return a function that makes the rows of entries, in order."""
+    def start(self, task: Task, in_order: bool = True) -> Callable[[Iterator[Entry]], Rows]:
+        """Return a function that makes the rows of entries."""
         ours = any(card.owned_by == "vlm" for card in self._cards.data)
         model = ServerModel(self._client, self._find(self._name), ours, self._width)
-        return Captioner(model, task, self._loop).each
+        return Captioner(model, task, self._loop, in_order).each
 
     def page_syntax(self) -> PageSyntax:
         """Return how the model reads a page. Only our own server says."""

@@ -87,8 +87,8 @@ def test_a_few_rows(gate, rows, inputs, outputs):
     assert_close(matvec(x, weight, bias, gate), reference.gate(exact, gate) if gate else exact)
 
 
-@pytest.mark.parametrize(("fp8", "biased"), [(False, False), (False, True), (True, True)])
-def test_a_gate_in_the_epilogue_of_a_matmul(fast, fp8, biased):
+@pytest.mark.parametrize("biased", [False, True])
+def test_a_gate_in_the_epilogue_of_a_matmul(fast, biased):
     from vlm.backends.cuda.kernels.gated import gated_matmul
 
     if GPU and not fast._card.is_hopper:
@@ -96,13 +96,9 @@ def test_a_gate_in_the_epilogue_of_a_matmul(fast, fp8, biased):
     rows, inputs, outputs = (2300, 1296, 3472) if GPU else (150, 80, 144)  # none fills its tiles
     x, weight = random(rows, inputs), random(2 * outputs, inputs) * inputs**-0.5
     bias = random(2 * outputs) if biased else None
-    if fp8:
-        x, weight = reference.quantize(x), reference.quantize(weight)
-        expected = reference.gated_linear_fp8(x, weight, wide(bias), GELU)
-    else:
-        expected = reference.gated_linear(wide(x), wide(weight), wide(bias), GELU)
+    expected = reference.gated_linear(wide(x), wide(weight), wide(bias), GELU)
     card = fast._card if GPU else replace(fast._card, cores=3)
-    assert_close(gated_matmul(x, weight, bias, GELU, fast.dtype, card), expected)
+    assert_close(gated_matmul(x, weight, bias, GELU, card), expected)
 
 
 @pytest.mark.parametrize(

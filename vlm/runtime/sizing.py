@@ -33,6 +33,7 @@ _FEWEST_SLOTS, _MOST_SLOTS, _CPU_SLOTS = 8, 256, 16
 _TOKENS_PER_WINDOW_TOKEN, _TOKENS_PER_STATE = 2, 1024
 _LONGEST_TWO_WAY = 2048  # tokens of a span that must fit in one step
 _SMOOTH_TOKENS = 768  # in a step beside streams: the fewest that still keep a GPU's matmuls full
+_AMPLE = 40 << 30  # bytes: a card with so much to spare is fast enough for steps twice as long
 _CPU_POOL = 1 << 30  # bytes, unless --max-model-len needs more
 _CPU_TOWER = 128  # tokens: a larger batch only falls out of the processor's caches
 _BASE_SPACE = 300 << 20  # bytes: cuBLAS, decode graphs, and the allocator's gaps between weights
@@ -98,7 +99,9 @@ def plan_sizes(needs: Needs, room: Room, config: EngineConfig) -> Sizes:
     if wanted > needs.max_positions:
         raise LoadError(f"max_model_len is {wanted}, but the model's is {needs.max_positions}")
     fixed_slots = config.max_running or (0 if gpu else _CPU_SLOTS)
-    step_tokens = tuning.step_tokens or max(2048, 2 * fixed_slots)
+    step_tokens = tuning.step_tokens or max(
+        4096 if gpu and left > _AMPLE else 2048, 2 * fixed_slots
+    )
     smooth_tokens = (tuning.smooth_tokens or _SMOOTH_TOKENS * gpu) * config.layout.solitary
     speculation = None
     if config.draft_model:

@@ -174,7 +174,7 @@ class CudaBackend(Backend):
         if self._streams(x, weight):
             return matvec(x, weight, bias, activation)
         if x.ndim == 2 and self._fuses_gate(len(x), weight.shape):
-            return gated_matmul(x, weight, bias, activation, x.dtype, self._card)
+            return gated_matmul(x, weight, bias, activation, self._card)
         return super().gated_linear(x, weight, bias, activation)
 
     def apply_gate(self, x: Tensor, gate: Tensor, activation: str) -> Tensor:
@@ -230,7 +230,7 @@ class CudaBackend(Backend):
             out = quantized.matmul(x, weight, bias, self._card)
         elif gated and self._unpacks_whole(weight) and self._fuses_gate(len(x), weight.shape):
             whole = quantized.unpack(weight, x.new_empty(weight.shape))
-            return gated_matmul(x, whole, bias, activation, x.dtype, self._card)
+            return gated_matmul(x, whole, bias, activation, self._card)
         else:
             out = quantized.matmul_unpacked(x, weight, bias)
         return self.gate(out, activation) if gated else out
@@ -260,9 +260,6 @@ class CudaBackend(Backend):
     ) -> Rows:
         if isinstance(x, Tensor) and len(x) == 1:
             return fp8.matvec(x, weight, bias, activation)
-        x = self.quantize(x) if isinstance(x, Tensor) else x
-        if x.values.ndim == 2 and self._fuses_gate(len(x.values), weight.shape):
-            return self.quantize(gated_matmul(x, weight, bias, activation, self.dtype, self._card))
         return fp8.quantize(self.linear_fp8(x, weight, bias), activation)
 
     def _scaled_product(self, x: Scaled, weight: Scaled, bias: Tensor | None) -> Tensor:

@@ -52,51 +52,55 @@ def _fetch(
 
 
 @triton.jit
-def _multiply(
-    fetched: tl.tuple, x: tl.tuple, sums: tl.tuple, piece: tl.tensor, PACKING: tl.constexpr
+def _read(
+    x: tl.tuple, piece: tl.tensor, PACKING: tl.constexpr
 ) -> tuple[tuple[tl.tensor, ...], ...]:
-    """Adds one piece of every row, times each block of tokens. `sums` is by tile, then block."""
-    dtype: tl.constexpr = x[0].dtype.element_ty
+    """The inputs that a piece multiplies, eight at a time, for each block of tokens."""
     size: tl.constexpr = 4 * PACKING.per_word
-    inside, piece = piece < PACKING.inputs // size, tl.minimum(piece, PACKING.inputs // size - 1)
-    # The four threads of a row sum adjacent pieces. If those share a scale, it waits for the sum.
-    pieces: tl.constexpr = PACKING.inputs // size
-    late: tl.constexpr = (
-        PACKING.groups == 1 or PACKING.group % (4 * size) == 0
-    ) and pieces % 4 == 0
-    before, nothing = sums, tl.zeros(piece.shape, tl.float32)
-    if late:
-        sums = ()
-        for _ in tl.static_range(len(before)):
-            sums += ((nothing, nothing, nothing, nothing),)
-    for part in tl.static_range(size // 8):  # eight inputs at a time
-        given, added = (), ()
-        for block in tl.static_range(len(x)):
+    piece, given = tl.minimum(piece, PACKING.inputs // size - 1), ()
+    for block in tl.static_range(len(x)):
+        for part in tl.static_range(size // 8):
             given += (ptx.load(x[block] + piece * size + 8 * part, False),)
-        for tile in tl.static_range(len(fetched) // 2):
-            upper = _eight(fetched[2 * tile], inside, part, late, PACKING, dtype)
-            lower = _eight(fetched[2 * tile + 1], inside, part, late, PACKING, dtype)
-            for block in tl.static_range(len(x)):
-                total, b = sums[tile * len(x) + block], given[block]
-                total = ptx.mma((upper[0], lower[0], upper[1], lower[1]), b[:2], total, dtype)
-                added += (ptx.mma((upper[2], lower[2], upper[3], lower[3]), b[2:], total, dtype),)
-        sums = added
-    if late:
-        added = ()
-        for index in tl.static_range(len(sums)):
-            upper = _scale(fetched[index // len(x) * 2], inside, 0, PACKING).to(tl.float32)
-            lower = _scale(fetched[index // len(x) * 2 + 1], inside, 0, PACKING).to(tl.float32)
-            c, d = before[index], sums[index]
-            added += (
-                (
-                    c[0] + upper * d[0],
-                    c[1] + upper * d[1],
-                    c[2] + lower * d[2],
-                    c[3] + lower * d[3],
-                ),
-            )
-        sums = added
-    return sums
+    return given
+
+
+@triton.jit
+def _multiply(
+    fetched: tl.tuple,
+    given: tl.tuple,
+    sums: tl.tuple,
+    piece: tl.tensor,
+    wanted: tl.tuple,
+    PACKING: tl.constexpr,
+    dtype: tl.constexpr,
+) -> tuple[tuple[tl.tensor, ...], ...]:
+    """Adds one piece of every row, times each block of tokens. `sums` is by tile, then block.
+
+    A thread holds two columns of the result, and adds only those that are `wanted`.
+    """
+    size: tl.constexpr = 4 * PACKING.per_word
+    pieces: tl.constexpr = PACKING.inputs // size
+    parts: tl.constexpr = size // 8
+    blocks: tl.constexpr = len(given) // parts
+    # The four threads of a row sum adjacent pieces. If those share a scale, it waits for the sum.
+    shared: tl.constexpr = PACKING.groups == 1 or PACKING.group % (4 * size) == 0
+    late: tl.constexpr = shared and pieces % 4 == 0
+    inside, nothing, added = piece < pieces, tl.zeros(piece.shape, tl.float32), ()
+    for index in tl.static_range(len(sums)):
+        top, bottom = fetched[index // blocks * 2], fetched[index // blocks * 2 + 1]
+        c, d = sums[index], (nothing, nothing, nothing, nothing)
+        for part in tl.static_range(parts):
+            upper = _eight(top, inside, part, late, PACKING, dtype)
+            lower = _eight(bottom, inside, part, late, PACKING, dtype)
+            b = given[index % blocks * parts + part]
+            d = ptx.mma((upper[0], lower[0], upper[1], lower[1]), b[:2], d, dtype)
+            d = ptx.mma((upper[2], lower[2], upper[3], lower[3]), b[2:], d, dtype)
+        total = ()
+        for i in tl.static_range(4):
+            made = d[i] * _scale(top if i < 2 else bottom, inside, 0, PACKING) if late else d[i]
+            total += (c[i] + tl.where(wanted[i % 2], made, 0.0),)
+        added += (total,)
+    return added
 
 
 @triton.jit
@@ -156,12 +160,17 @@ def _matvec(
     GATE: tl.constexpr,
     LIMIT: tl.constexpr,
     SHARING: tl.constexpr,
+    ALONE: tl.constexpr,
     TILES: tl.constexpr,
     BLOCKS: tl.constexpr,
     WARPS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    """With `experts`, a program has one token, and SHARING adjacent tokens read one row of `x`."""
+    """With `experts`, a program has one token, and SHARING adjacent tokens read one row of `x`.
+
+    A token that is ALONE leaves seven of the tensor cores' eight columns free. So each column gets
+    the inputs of another step, and a whole round waits for its inputs only once.
+    """
     outputs: tl.constexpr = PACKING.outputs
     first = tl.program_id(1) * (8 * BLOCKS)
     if experts is not None:
@@ -196,16 +205,26 @@ def _matvec(
                 later = tl.minimum(piece + at + 4 * WARPS * (DEPTH + step), pieces - 1)
                 for index in tl.static_range(2 * TILES):
                     ptx.prefetch(words + rows[index].to(tl.int64) * (4 * pieces) + 4 * later)
-        wait_for_inputs()  # the first time, it has read only weights
+        if experts is None and at == 0:
+            wait_for_inputs()  # so far it has read only weights
+        if ALONE:
+            given = _read(inputs, piece + at + 4 * WARPS * line, PACKING)
         for step in tl.static_range(DEPTH):
-            sums = _multiply(fetched[step], inputs, sums, piece + at + 4 * WARPS * step, PACKING)
+            own, wanted = piece + at + 4 * WARPS * step, (thread >= 0, thread >= 0)
+            if ALONE:
+                wanted = thread % 4 * 2 == step, thread % 4 * 2 + 1 == step
+            else:
+                given = _read(inputs, own, PACKING)
+            sums = _multiply(fetched[step], given, sums, own, wanted, PACKING, x.dtype.element_ty)
 
     row, half = tl.arange(0, 8)[:, None, None], tl.arange(0, 2)[None, None, :]
     for index in tl.static_range(TILES * BLOCKS):
         tile, c = tl.program_id(0) * TILES + index // BLOCKS, sums[index]
-        token = first + index % BLOCKS * 8 + tl.arange(0, 8)[None, :, None]
+        token = first + index % BLOCKS * 8 + tl.arange(0, 1 if ALONE else 8)[None, :, None]
         total = tl.join(tl.join(c[0], c[1]), tl.join(c[2], c[3]))
         total = tl.sum(tl.reshape(total, (WARPS, 8, 8, 2)), 0)  # [row, token, half]
+        if ALONE:
+            total = tl.sum(total, 1, keep_dims=True)
         stored = _stored_rows(tile, row, half, outputs, GATE)
         if PACKING.groups == 1:
             total *= tl.load(scales + stored).to(tl.float32)
@@ -253,7 +272,7 @@ def matvec(
     blocks = -(-tokens // (8 * tiling.blocks)) if experts is None else tokens
     _matvec[(-(-outputs // (16 * tiling.tiles)), blocks)](
         *(x.contiguous(), weight.words, weight.scales, weight.zeros, bias, out, experts, tokens),
-        *(packing_of(weight, x.dtype), gate, limit, tokens // len(x), *tiling),
+        *(packing_of(weight, x.dtype), gate, limit, tokens // len(x), tokens == blocks, *tiling),
         num_warps=tiling.warps,
         launch_pdl=overlaps(),
     )

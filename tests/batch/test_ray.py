@@ -222,7 +222,7 @@ def test_what_ray_prints_as_it_ends_stays_off_stdout(monkeypatch, capsys):
     from vlm.config import EngineConfig
 
     monkeypatch.setattr("os.environ", {})
-    monkeypatch.setattr(cluster, "_init", lambda address: None)
+    monkeypatch.setattr(cluster, "join", lambda address: None)
     monkeypatch.setattr(cluster, "_placement", lambda *_: None)
     monkeypatch.setattr("ray.shutdown", lambda: print("repeated 7x"))
     with cluster.connected("auto", None, EngineConfig()):

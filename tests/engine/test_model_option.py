@@ -67,7 +67,7 @@ def test_the_warm_up_goes_through_each_adapter(intake):
         mailbox.put(Progress(request.id, [0], finish_reason="length"))
 
     link = SimpleNamespace(submit=submit)
-    asyncio.run(_warm_up(Loaded(EngineConfig(), None, intake, link, None)))
+    asyncio.run(_warm_up(Loaded(EngineConfig(), None, intake, link, None), link))
     assert sent == [(0, 1), (0, 0), (1, 1), (1, 0), (2, 1), (2, 0)]
 
 

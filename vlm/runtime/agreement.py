@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 import msgspec
+from msgspec import structs
 
 from vlm.backends import Backend
 from vlm.backends.mesh import Mesh
@@ -37,10 +38,14 @@ def plan_together(ranks: Sequence[tuple[Needs, Room]], config: EngineConfig) -> 
     if len(ranks) == 1:
         return plan_sizes(*ranks[0], config)
     window, two_way = max(x.window for x, _ in ranks), any(x.two_way for x, _ in ranks)
-    plans = [
-        plan_sizes(replace(needs, window=needs.window and window, two_way=two_way), room, config)
+    ranks = [
+        (replace(needs, window=needs.window and window, two_way=two_way), room)
         for needs, room in dict.fromkeys(ranks)
     ]
+    # Other sizes follow from the step's, so that is settled first.
+    step_tokens = min(plan_sizes(*rank, config).budgets.step_tokens for rank in ranks)
+    config = structs.replace(config, tuning=structs.replace(config.tuning, step_tokens=step_tokens))
+    plans = [plan_sizes(*rank, config) for rank in ranks]
     every = [plan.budgets for plan in plans]
     budgets = replace(
         every[0],

@@ -82,7 +82,7 @@ def main() -> None:
     os.nice(5)  # replies under way come first
     channel: Channel[Any] = Channel(socket.socket(fileno=int(sys.argv[1])), Hear)
     inbox: SimpleQueue[Any] = SimpleQueue()
-    Thread(target=listen, args=(channel, inbox), daemon=True).start()
+    Thread(target=listen, args=(channel, inbox, SimpleQueue()), daemon=True).start()
     while True:
         try:
             answer = hear(inbox.get())

@@ -1,5 +1,7 @@
 """The kernels for packed weights against the reference backend, which restores them."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -69,6 +71,17 @@ def test_a_layer(dtype, code, group, zeros, inputs, rows):
     x, bias = random(dtype, rows, inputs), random(dtype, outputs) / 10
     exact = reference.linear_quantized(wide(x), weight, wide(bias), gated, GELU)
     assert_close(fast_backend().linear_quantized(x, weight, bias, gated, GELU), exact)
+
+
+@pytest.mark.parametrize("group", [128, 2496])
+def test_fp8_on_one_row_where_the_card_converts_it(dtype, group):
+    backend = fast_backend()
+    if not GPU:
+        backend._card = replace(backend._card, capability=89)
+    weight, x = drawn(dtype, "fp8", group, False, 4096 if GPU else 16, 2496), random(dtype, 1, 2496)
+    for bias, gated in ((random(dtype, len(weight)) / 10, True), (None, False)):
+        exact = reference.linear_quantized(wide(x), weight, wide(bias), gated, GELU)
+        assert_close(backend.linear_quantized(x, weight, bias, gated, GELU), exact)
 
 
 def test_many_rows_and_a_weight_that_is_unpacked_in_slices(dtype, monkeypatch):

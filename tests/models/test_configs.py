@@ -23,6 +23,7 @@ from vlm.backends import Backend
 from vlm.checkpoint import Checkpoint
 from vlm.layers.weights import Weights
 from vlm.llm.decoder import Decoder
+from vlm.models.families import backbones
 from vlm.models.loading.sources import Audit
 from vlm.models.registry import FAMILIES, kind_of
 
@@ -47,6 +48,7 @@ def describe_only(monkeypatch):
     monkeypatch.setattr(
         Decoder, "__init__", lambda self, config, *_: setattr(self, "config", config)
     )
+    monkeypatch.setattr(backbones, "is_stored", lambda _: True)  # as when there are weights
     transformers.logging.set_verbosity_error()
     yield
     transformers.logging.set_verbosity_warning()

@@ -175,7 +175,7 @@ def absent_card(capability):
 
     JITFunction.__getitem__ = lambda function, grid: partial(report, function, grid)
     backend = Interpreted(torch.device("cpu"), torch.bfloat16)
-    backend._card = Card(100, SHARED_MEMORY[capability], capability == 90)
+    backend._card = Card(100, SHARED_MEMORY[capability], capability)
     backend._try_flashinfer = lambda *_: False
     return backend
 

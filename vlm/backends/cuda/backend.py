@@ -88,7 +88,9 @@ class CudaBackend(Backend):
         torch.set_num_threads(min(4, torch.get_num_threads()))  # the front needs the other cores
         properties = torch.cuda.get_device_properties(device)
         shared = properties.shared_memory_per_block_optin  # type: ignore[attr-defined,unused-ignore]
-        self._card = Card(properties.multi_processor_count, shared, properties.major == 9)
+        self._card = Card(
+            properties.multi_processor_count, shared, 10 * properties.major + properties.minor
+        )
         self._graph_pool, self._graph_stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
         self._side_stream = torch.cuda.Stream()
         self._flashinfer_works: dict[AttentionShape, bool] = {}
@@ -222,8 +224,10 @@ class CudaBackend(Backend):
     ) -> Tensor:
         if weight.order is not None:
             x = x.index_select(1, weight.order)
+        gate = activation if gated else None
+        if len(x) == 1 and weight.code == "fp8" and self._card.has_fp8 and len(weight) % 16 == 0:
+            return fp8.matvec(x, weight, bias, gate)
         if len(x) <= STREAMED_ROWS:
-            gate = activation if gated else None
             return quantized_matvec.matvec(x, weight, bias, gate, self._card)
         # Unpacking to memory first pays from fewer rows on where that memory is fast.
         if len(x) <= (192 if self._card.takes_large_tiles else 512):

@@ -19,7 +19,21 @@ from vlm.models.families import customary
 from vlm.models.families.customary import FULL, SLIDING
 
 _ALPHA = 1.702  # the gate is x * sigmoid(alpha * x), whatever `hidden_act` says
+_YARN = {
+    "rope_type": "yarn",
+    "factor": 32.0,
+    "original_max_position_embeddings": 4096,
+    "truncate": False,
+}
 _DEFAULTS = {
+    "vocab_size": 201088,
+    "hidden_size": 2880,
+    "intermediate_size": 2880,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+    "num_experts_per_tok": 4,
+    "max_position_embeddings": 131072,
+    "rope_theta": 150000.0,
     "head_dim": 64,
     "sliding_window": 128,
     "attention_bias": True,
@@ -37,6 +51,8 @@ def decoder(checkpoint: Checkpoint, weights: Weights) -> Decoder:
 def describe(fields: Json) -> DecoderConfig:
     """Describe the decoder of a config."""
     fields = {**_DEFAULTS, **fields}
+    if not (fields.get("rope_parameters") or fields.get("rope_scaling")):
+        fields["rope_scaling"] = _YARN
     if (alpha := fields["swiglu_alpha"]) != _ALPHA:
         raise LoadError(f"swiglu_alpha is {alpha}, but only {_ALPHA} is supported")
     if not (limit := fields["swiglu_limit"]) or limit < 0:

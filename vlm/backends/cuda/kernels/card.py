@@ -9,7 +9,17 @@ class Card:
 
     cores: int  # streaming multiprocessors
     shared_memory: int  # the most bytes for one program
-    is_hopper: bool = False
+    capability: int = 80  # as in sm_80
+
+    @property
+    def is_hopper(self) -> bool:
+        """Whether it is an H100 or one of its kind."""
+        return self.capability == 90
+
+    @property
+    def has_fp8(self) -> bool:
+        """Whether it can convert FP8, as cards from Ada on do."""
+        return self.capability >= 89
 
     @property
     def takes_large_tiles(self) -> bool:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from vlm.backends.cuda.kernels.activations import activation
 from vlm.backends.cuda.kernels.overlap import overlaps, wait_for_inputs
-from vlm.backends.types import FP8, FP8_MAX, Scaled
+from vlm.backends.types import FP8, FP8_MAX, Quantized, Scaled
 
 _MOST = tl.constexpr(FP8_MAX)
 
@@ -131,20 +131,30 @@ def _matvec(
     INPUTS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     GATE: tl.constexpr,
+    GROUP: tl.constexpr,
+    STRIDE: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
+    """A row has one scale, or one for each GROUP of its inputs, with a STRIDE between them."""
     index = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     rows = index // 2 + index % 2 * OUTPUTS if GATE is not None else index
     weight += rows.to(tl.int64)[:, None] * INPUTS
     wait_for_inputs()
-    sums = tl.zeros((ROWS, COLUMNS), tl.float32)
+    sums = tl.zeros((ROWS, COLUMNS // 8 if GROUP else COLUMNS), tl.float32)
     for at in range(0, INPUTS, COLUMNS):
         # A thread takes as many weights as inputs, or a tile would go through shared memory.
         columns = tl.max_contiguous(at + tl.arange(0, COLUMNS), 8)[None, :]
         tile = tl.load(weight + columns, columns < INPUTS, 0.0, eviction_policy="evict_first")
-        sums += tile.to(tl.float32) * tl.load(x + columns, columns < INPUTS, 0.0).to(tl.float32)
-    result = tl.sum(sums, 1) * tl.load(scales + rows)
+        made = tile.to(tl.float32) * tl.load(x + columns, columns < INPUTS, 0.0).to(tl.float32)
+        if GROUP:
+            first = at + 8 * tl.arange(0, COLUMNS // 8)[None, :]
+            own = tl.load(scales + rows[:, None] + first // GROUP * STRIDE, first < INPUTS, 0.0)
+            made = tl.sum(tl.reshape(made, (ROWS, COLUMNS // 8, 8)), 2) * own.to(tl.float32)
+        sums += made
+    result = tl.sum(sums, 1)
+    if not GROUP:
+        result *= tl.load(scales + rows).to(tl.float32)
     if bias is not None:
         result += tl.load(bias + rows).to(tl.float32)
     if GATE is not None:
@@ -154,15 +164,19 @@ def _matvec(
     tl.store(out + index, result)
 
 
-def matvec(x: Tensor, weight: Scaled, bias: Tensor | None, gate: str | None) -> Tensor:
+def matvec(x: Tensor, weight: Scaled | Quantized, bias: Tensor | None, gate: str | None) -> Tensor:
     """Both of the weight's sizes are multiples of 16."""
-    count, inputs = weight.values.shape
+    count, inputs = weight.shape
+    if isinstance(weight, Quantized):
+        values, group = weight.words.view(FP8), weight.group * (weight.scales.shape[1] > 1)
+    else:
+        values, group = weight.values, 0
     rows, columns = 4, 2048 if count <= 8192 and inputs <= 4096 else 1024
     columns = 512 if count > 16384 else columns
     out = x.new_empty(1, count // 2 if gate else count)
     _matvec[(count // rows,)](
-        *(x.contiguous(), weight.values, weight.scales, bias, out),
-        *(inputs, out.shape[1], gate, rows, columns),
+        *(x.contiguous(), values, weight.scales, bias, out),
+        *(inputs, out.shape[1], gate, group, weight.scales.stride(1), rows, columns),
         num_warps=columns // 256,
         launch_pdl=overlaps(),
     )

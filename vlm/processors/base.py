@@ -22,7 +22,7 @@ Size = tuple[int, int]  # width and height
 # Beyond this factor, resizing on the device would cost more memory than it saves time.
 _DEVICE_SHRINK = 16
 # A JPEG larger than this may be decoded at a fraction of its size that is still this much larger
-# than wanted. The result is then within a level of the full decode's, on average.
+# than wanted. A photograph is then within a level of the full decode, on average.
 _LARGE_JPEG = 8_000_000
 _MARGIN = 1.5
 # The pixels of a JPEG that a GPU is asked to decode; then the most once its sides are divided, and

@@ -34,7 +34,10 @@ class QuantizedTensors:
     def shape(self, name: str) -> tuple[int, ...] | None:
         if blocks := self._source.shape(f"{name}_blocks"):  # fused experts in MXFP4
             return (*blocks[:-2], 32 * blocks[-2])
-        return self._source.shape(self._stored_name(name))
+        shape = self._source.shape(self._stored_name(name))
+        if shape and len(shape) == 3 and self._source.has(f"{name}_weight_scale_2"):
+            return shape[0], 2 * shape[1], shape[2]  # ModelOpt's fused NVFP4, with the outputs last
+        return shape
 
     def read(self, name: str, shape: tuple[int, ...], backend: Backend, index: Index) -> Tensor:
         stored = self._format(name, shape, backend, index, transposed=False)

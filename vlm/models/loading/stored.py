@@ -30,7 +30,9 @@ class StoredMatrix:
         """Return a tensor's full name. Fused experts have no `.weight` at the end of theirs."""
         if self.name.endswith(".weight"):
             return self.name.removesuffix("weight") + part
-        return self.name + (part[6:] if part.startswith("weight") else f"_{part}")
+        if part.startswith("weight") and self.source.shape(f"{self.name}_{part}") is None:
+            return self.name + part.removeprefix("weight")  # only ModelOpt keeps that word
+        return f"{self.name}_{part}"
 
     def shape_of(self, part: str) -> tuple[int, ...] | None:
         """Return the shape of one of its tensors, if that is stored."""
@@ -47,10 +49,11 @@ class StoredMatrix:
         """
         tall, wide = self._sides(block)
         sizes = -(-self.outputs // tall), -(-self.inputs // wide)
-        if block == (0, 0):  # tools store a lone number in several shapes
+        if block == (0, 0):  # a number for each expert or for all, stored in one of several shapes
             stored, wanted = self.shape_of(part), (*self.experts, 1, 1)
-            fits = stored is not None and math.prod(stored) == math.prod(wanted)
-            return self.whole(part, dtype, *(stored or ()) if fits else wanted).view(wanted)
+            if stored is None or math.prod(stored) not in (1, math.prod(wanted)):
+                stored = wanted
+            return self.whole(part, dtype, *stored).flatten().expand(math.prod(wanted)).view(wanted)
         cuts = _touched(self.rows, tall), _touched(self.columns, wide)
         step = -1 if turned or self.transposed else 1
         shape, index = (*self.experts, *sizes[::step]), (ALL,) * len(self.experts) + cuts[::step]

@@ -105,6 +105,25 @@ def test_fused_experts_in_openais_mxfp4(tmp_path):
     )
 
 
+@pytest.mark.parametrize("name", ["ModelOpt FP8", "NVFP4 in ModelOpt's names"])
+def test_fused_experts_as_modelopt_saves_llama_4s(tmp_path, name):
+    """Their outputs are last, and one number scales all experts."""
+    config, made, theirs = MAKERS[name](torch.randn(3 * 16, 64))
+    tensors = {
+        f"down_proj_{end}".removesuffix("_weight"): x.view(3, 16, -1).mT if x.ndim else x
+        for end, x in made.items()
+    }
+    weights, outline = (stored(tmp_path, config, tensors, audited) for audited in (False, True))
+    assert weights[0].shape("down_proj") == (3, 64, 16)
+    ours, _ = (
+        each.shard(inputs=slice(32, 64)).matrix("down_proj", 3, 64, 16, transposed=True)
+        for each, _ in (weights, outline)
+    )
+    assert isinstance(ours, Quantized)
+    assert_same(ours, theirs.view(3, 16, 64)[..., 32:])
+    outline[1].check_all_taken()
+
+
 @pytest.mark.parametrize("tool", ["modelopt", "compressed-tensors"])
 def test_mixed_precision(tmp_path, tool):
     names = ["ModelOpt FP8", "NVFP4 in ModelOpt's names"]
@@ -118,7 +137,7 @@ def test_mixed_precision(tmp_path, tool):
     else:
         first, second = (each[0] for each in made.values())
         groups = [{**x["config_groups"]["group_0"], "format": x["format"]} for x in (first, second)]
-        groups[1]["targets"] = ["re:.*mlp.*"]
+        groups[1]["targets"] = [r"re:language_model\.model\.layers.*mlp"]
         config = first | {"format": "mixed-precision", "config_groups": dict(enumerate(groups))}
     tensors = {f"{layer}.{end}": x for layer, each in made.items() for end, x in each[1].items()}
     weights, _ = stored(tmp_path, config, tensors)

@@ -19,7 +19,7 @@ from vlm.checkpoint import Checkpoint
 from vlm.config import EngineConfig
 from vlm.engine.frontend import Frontend
 from vlm.errors import LoadError
-from vlm.models.loading.loader import audit
+from vlm.models.loading.loader import audit, still_to_do
 from vlm.models.loading.schemes import scheme_of
 from vlm.runtime.worker import load_model
 from vlm.wire import Load
@@ -170,6 +170,12 @@ def test_kv_scales_that_cannot_be_used(tmp_path, monkeypatch, kind, scale, named
 def test_other_schemes_are_refused_by_name_before_any_weights(tmp_path, fields, named):
     with pytest.raises(LoadError, match=named):
         Frontend(Checkpoint(write_config(tmp_path, "qwen2", quantization_config=fields)))
+
+
+@pytest.mark.parametrize("scheme", CONFIGS)
+def test_fp8_at_load_is_done_already_in_any_fp8_checkpoint(tmp_path, scheme):
+    checkpoint = Checkpoint(write_config(tmp_path, "qwen2", quantization_config=CONFIGS[scheme]))
+    assert still_to_do(checkpoint, "fp8") == ("fp8" if scheme == "awq" else None)
 
 
 def test_codes_never_pass_for_weights(tmp_path):

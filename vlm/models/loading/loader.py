@@ -60,7 +60,7 @@ class _JoinShapes(TorchFunctionMode):
 def still_to_do(checkpoint: Checkpoint, quantization: Quantization | None) -> Quantization | None:
     """Return the quantization to do at load: none, if the checkpoint is stored in that way."""
     scheme = scheme_of(checkpoint) if quantization == "fp8" else None
-    return None if scheme and scheme.title.endswith("FP8") else quantization
+    return None if scheme and scheme.is_fp8 else quantization
 
 
 def audit(

@@ -23,6 +23,8 @@ _SUPPORTED = (
 _GROUP_STEP = 16  # the kernels take groups of inputs in multiples of this
 # Configs and tensors do not agree on these parts of a layer's name.
 _WRAPPERS = re.compile(r"\b(language_)?model\.")
+# A tool matches its patterns against the names in memory, and transformers saves under others.
+_DECODER_SCOPES = ("model.", "model.language_model.", "language_model.model.")
 
 
 @dataclass(frozen=True)
@@ -49,14 +51,22 @@ class Scheme:
     default: Spec | None
     named: tuple[tuple[str, Spec], ...] = ()  # by a layer's name, or by "re:" and a pattern
 
+    @property
+    def is_fp8(self) -> bool:
+        """Whether all that it quantizes is in FP8, whichever tool wrote it."""
+        specs = [self.default, *(spec for _, spec in self.named)]
+        formats = {spec.format for spec in specs if spec}
+        return bool(formats) and formats <= {"fp8", "inverse fp8"}
+
     def spec_of(self, layer: str) -> Spec | None:
         """Return how a layer is stored, if it is quantized at all."""
-        own = _WRAPPERS.sub("", layer) + "."
+        own = _WRAPPERS.sub("", layer)
+        names = [layer, *(scope + own for scope in _DECODER_SCOPES if own.startswith("layers."))]
         for target, spec in self.named:
             if target.startswith("re:"):
-                if re.match(target[3:], layer):
+                if any(re.match(target[3:], name) for name in names):
                     return spec
-            elif own.startswith(_WRAPPERS.sub("", target) + "."):
+            elif f"{own}.".startswith(_WRAPPERS.sub("", target) + "."):
                 return spec
         return self.default
 

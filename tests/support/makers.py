@@ -12,17 +12,11 @@ import torch
 from tests.support import quantized
 
 
-def compressed_tensors(stored, weight, preset=None, **weights):
-    from compressed_tensors import quantization as q
-    from compressed_tensors.compressors.base import compress_module, decompress_module
+def calibrate(layer):
+    """Sets a compressed-tensors layer's scales from the range of each of its groups."""
     from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 
-    layer = torch.nn.Linear(*weight.shape[::-1], bias=False).requires_grad_(False)
-    layer.weight.copy_(weight)
-    scheme = q.QuantizationScheme(targets=["Linear"], weights=q.QuantizationArgs(**weights))
-    scheme = q.preset_name_to_scheme(preset, ["Linear"]) if preset else scheme
-    config = q.QuantizationConfig(config_groups={"group_0": scheme}, format=stored)
-    q.apply_quantization_config(torch.nn.Sequential(layer), config)
+    weight, scheme = layer.weight.data, layer.quantization_scheme
     groups, whole = weight.view(*layer.weight_scale.shape, -1), None
     if hasattr(layer, "weight_global_scale"):
         layer.weight_global_scale.data = whole = generate_gparam(weight.min(), weight.max())
@@ -30,6 +24,19 @@ def compressed_tensors(stored, weight, preset=None, **weights):
     layer.weight_scale.data = scale
     if hasattr(layer, "weight_zero_point"):
         layer.weight_zero_point.data = zero
+
+
+def compressed_tensors(stored, weight, preset=None, **weights):
+    from compressed_tensors import quantization as q
+    from compressed_tensors.compressors.base import compress_module, decompress_module
+
+    layer = torch.nn.Linear(*weight.shape[::-1], bias=False).requires_grad_(False)
+    layer.weight.copy_(weight)
+    scheme = q.QuantizationScheme(targets=["Linear"], weights=q.QuantizationArgs(**weights))
+    scheme = q.preset_name_to_scheme(preset, ["Linear"]) if preset else scheme
+    config = q.QuantizationConfig(config_groups={"group_0": scheme}, format=stored)
+    q.apply_quantization_config(torch.nn.Sequential(layer), config)
+    calibrate(layer)
     compress_module(layer, stored)
     tensors = {name: tensor.clone() for name, tensor in layer.state_dict().items()}
     decompress_module(layer, stored)

@@ -3,6 +3,7 @@
 Tools that are not installed are skipped. VLM_ALL_MAKERS=1 runs every case, real weights included.
 """
 
+import gc
 import json
 import os
 import shutil
@@ -59,6 +60,7 @@ def plain_folder(family, folder):
 @pytest.mark.parametrize(("family", "maker"), ALL if os.environ.get("VLM_ALL_MAKERS") else CHEAP)
 def test_logits_on_a_picture(tmp_path, monkeypatch, family, maker):
     monkeypatch.chdir(tmp_path)  # GPTQModel leaves logs there
+    gc.collect()  # the last case's models, which take gigabytes with real weights
     plain, folder = plain_folder(family, tmp_path / "plain"), tmp_path / "saved"
     oracle = FOLDER_MAKERS[maker](plain, folder)
     for path in plain.iterdir():
@@ -72,6 +74,7 @@ def test_logits_on_a_picture(tmp_path, monkeypatch, family, maker):
         options if family == "smolvlm2" else {},
     )
     job, _, _, logits = expected(both, messages, max_tokens=1, **options)
+    del oracle, both
     ours, unquantized = (
         (each.run(job)[0].logits - logits).norm() for each in (rig, Rig(plain, kv_tokens=1024))
     )

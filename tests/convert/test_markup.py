@@ -43,6 +43,35 @@ def test_doctags():
     assert figure.box == found[0].box == (0.1, 0.2, 0.5, 1.0)
 
 
+@pytest.mark.parametrize(
+    "stray",
+    [
+        f"{AT}Lost *",
+        f"<picture>{AT}<other><text>{AT}Lost *</text></picture>",
+        f"<unordered_list><text>{AT}Lost *</text></unordered_list>",
+        f"<section_header_level_7>{AT}Lost *</section_header_level_7>",
+    ],
+)
+def test_text_that_docling_passes_over_is_kept_in_its_place(stray):
+    pytest.importorskip("docling_core")
+    found = READERS["doctags"](f"<doctag><text>{AT}One</text>{stray}<text>{AT}Two</text></doctag>")
+    assert blocks.joined(found) == "One\n\nLost \\*\n\nTwo"
+    assert {block.box for block in found} == {(0.1, 0.2, 0.5, 1.0)}
+
+
+def test_an_item_keeps_its_printed_number_and_gets_no_second_bullet():
+    pytest.importorskip("docling_core")
+    numbered = f"<ordered_list><list_item>{AT}7. Seven</list_item></ordered_list>"
+    page = f"<doctag>{numbered}<list_item>{AT}• Dot</list_item><list_item>{AT}-1</list_item>"
+    assert as_markdown(page) == "7. Seven\n- Dot\n- -1"
+
+
+def test_a_table_that_was_placed_but_not_read_becomes_a_figure():
+    pytest.importorskip("docling_core")
+    _, table = READERS["doctags"](f"<doctag><text>{AT}One</text><otsl>{AT}</otsl></doctag>")
+    assert table.is_figure and table.box == (0.1, 0.2, 0.5, 1.0)
+
+
 def test_doctags_that_are_cut_off_keep_their_text():
     pytest.importorskip("docling_core")
     for end in range(len("<doctag>"), len(DOCTAGS), 3):

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from importlib.util import find_spec
+from itertools import chain
 from typing import TYPE_CHECKING
 
 from vlm.convert.markup import blocks
@@ -22,6 +23,11 @@ _FIGURE_CLASS = re.compile(rf"(<(?:picture|chart)>(?:<loc_\d+>){{4}})(?:<(?!(?:{
 _PLAIN_TEXT = re.compile(r"(</?)(?:paragraph|references|smiles|document_index)>")
 _ELEMENT = re.compile(r"<(/?)(\w+)>")
 _EMPTY = re.compile(r"(?:loc|rec|link)_\d+|[felux]cel|ched|rhed|srow|nl|page_break|_.*_")
+# The model has placed it, but written nothing in it. Cut out as a figure, it is at least not lost.
+_UNREAD = re.compile(r"<(otsl|formula|code)>((?:<loc_\d+>){4})(?:<ecel>|<nl>|\s)*</\1>")
+_RUN = re.compile(r">((?:<loc_\d{1,9}>)*)([^<]+)")  # of text, with any box before it
+_MARKER = re.compile(r"^\s*(?:(\d{1,3}[.)])|[-·•▪◦])\s+")  # of a list's item, as it is printed
+_GRID = 500  # steps across a page
 _KINDS = {"title": "heading", "section_header": "heading", "picture": "figure", "chart": "figure"}
 
 
@@ -47,7 +53,7 @@ def read_doctags(text: str) -> list[Block]:
         # It has no elements, as when one formula was asked for, or is too broken to be parsed.
         bare = " ".join(_own(_ELEMENT.sub(" ", text)).split())
         return [Block("text", bare, blocks.escaped(bare))] if bare else []
-    return found
+    return _with_strays(found, text)
 
 
 def read_otsl(text: str) -> list[Block]:
@@ -68,12 +74,37 @@ def _mended(text: str) -> str:
     text += "".join(f"</{name}>" for name in reversed(opened))
     text = re.sub(r"<(?:fcel|ched|rhed|srow)>\s*(?=<(?!loc_))", "<ecel>", text)
     text = re.sub(r"(?<!<nl>)</otsl>", "<nl></otsl>", text)
+    text = _UNREAD.sub(r"<picture>\2</picture>", text)
     lists = re.split(r"(<(?:un)?ordered_list>.*?</(?:un)?ordered_list>)", text, flags=re.DOTALL)
     lists[::2] = [
         re.sub(r"(?s)<list_item>.*?</list_item>", r"<unordered_list>\g<0></unordered_list>", each)
         for each in lists[::2]
     ]
     return "".join(lists)
+
+
+def _with_strays(found: list[Block], text: str) -> list[Block]:
+    """Adds the text that the library passed over, such as a picture's, or that in no element."""
+    whole, kept = list(found), [_letters(block.text) for block in found]
+    place = 0  # just after the block that had the latest text
+    for locations, run in _RUN.findall(text):
+        if not (letters := _letters(_MARKER.sub("", run))):
+            continue
+        order = chain(range(max(place - 1, 0), len(kept)), range(place))
+        if (holder := next((i for i in order if letters in kept[i]), None)) is not None:
+            place = max(place, holder + 1)
+            continue
+        corners = list(map(float, re.findall(r"\d+", locations)))
+        box, own = blocks.box_of(corners, _GRID) if len(corners) == 4 else None, _own(run.strip())
+        whole.insert(place, Block("text", own, blocks.escaped(own), box))
+        kept.insert(place, letters)
+        place += 1
+    return whole
+
+
+def _letters(text: str) -> str:
+    """What is left of a text however it is escaped."""
+    return re.sub(r"[\W_]", "", text)
 
 
 def _blocks(item: "DocItem") -> Iterator[Block]:
@@ -93,6 +124,8 @@ def _blocks(item: "DocItem") -> Iterator[Block]:
             markdown = blocks.heading(text, level + 1)
         case doc.ListItem():
             marker = item.marker if item.enumerated else "-"
+            if printed := _MARKER.match(text):  # the page's own number may go on from the last page
+                marker, text = printed[1] or marker, text[printed.end() :]
             markdown = f"{marker} {blocks.escaped(' '.join(text.split()))}"
         case doc.CodeItem(code_language=language):
             markdown = blocks.code(text, language.value.lower().replace("unknown", ""))

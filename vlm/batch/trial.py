@@ -5,9 +5,6 @@ Each input has a marker file while it is decoded. One whose marker a dead run le
 """
 
 import pickle
-import resource
-import sys
-import traceback
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -17,7 +14,7 @@ from subprocess import Popen
 from threading import Lock
 
 from vlm.batch.outage import Stopped
-from vlm.errors import InvalidInput, VLMError
+from vlm.errors import InvalidInput
 from vlm.wire import cause_of_death, spawn
 
 _ours: Counter[str] = Counter()  # this process's markers; an input may be listed twice
@@ -73,29 +70,10 @@ class Trials:
                 raise InvalidInput(f"it kills the decoder, even alone: {cause}") from None
 
     def _start(self) -> tuple[Popen[bytes], Connection]:
-        process, ours = spawn(__name__)
+        process, ours = spawn("vlm.batch.trial_process")
         connection = Connection(ours.detach())
         try:
             connection.recv()
         except (EOFError, OSError):
             raise Stopped(f"{cause_of_death(process, 'a decoder')} as it started") from None
         return process, connection
-
-
-def _serve(connection: Connection) -> None:
-    """Run each piece of work that comes, and answer once that has ended, well or badly."""
-    while True:
-        connection.send(None)
-        work = connection.recv()
-        try:
-            work()
-        except VLMError:
-            pass  # the job meets the same error, and makes a row of it
-        except Exception:
-            traceback.print_exc()
-
-
-if __name__ == "__main__":
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    with suppress(EOFError, OSError):  # the job has ended
-        _serve(Connection(int(sys.argv[1])))

@@ -13,15 +13,22 @@ from tests.support.rig import Rig
 from vlm import InvalidInput
 from vlm.engine.request import sections
 from vlm.engine.request.sections import Sections, leading
+from vlm.engine.transport import link
+from vlm.engine.transport.ahead import Ahead
 from vlm.engine.transport.link import Link
 from vlm.processors.media import video
 
 OPTIONS = {"max_tokens": 4, "temperature": 0, "logprobs": True}
+RESIZED = video.resized
+
+
+def frames(seed, count=12):
+    stack = np.stack([np.asarray(scene(112, 84, seed + i)) for i in range(count)])
+    return {"type": "video", "video": stack}
 
 
 def clip(seed):
-    frames = np.stack([np.asarray(scene(112, 84, seed + i)) for i in range(12)])
-    return [user({"type": "video", "video": frames}, "What happens?")]
+    return [user(frames(seed), "What happens?")]
 
 
 @pytest.fixture
@@ -66,6 +73,63 @@ def test_the_start_runs_ahead_and_the_reply_is_the_same(qwen, sent, monkeypatch)
     assert len(sent[-1].prompt.items) == 1 and plain.token_ids == reply.token_ids
     logprobs = [[each.logprob for each in x.logprobs] for x in (reply, plain)]
     assert logprobs[0] == pytest.approx(logprobs[1], abs=1e-4)
+
+
+@pytest.mark.parametrize("pictures", [0, 1])
+def test_a_short_video_before_a_long_one_goes_only_whole(qwen, short, monkeypatch, pictures):
+    requests, submit, started = [], Link.submit, threading.Event()
+
+    def noted(link, request, mailbox):
+        requests.append(request)
+        started.set()
+        return submit(link, request, mailbox)
+
+    def slow(image, *rest):
+        for seed, seconds in {302: 0.2, 321: 30}.items():
+            if np.array_equal(image, scene(112, 84, seed)):
+                started.wait(seconds)
+        return RESIZED(image, *rest)
+
+    monkeypatch.setattr(Link, "submit", noted)
+    monkeypatch.setattr(video, "resized", slow)
+    messages = [user(*[scene(56, 56)] * pictures, frames(300, 4), frames(310), "What happens?")]
+    reply = qwen.chat(messages, cache_salt=f"before {pictures}", **OPTIONS)
+    videos = [x for each in requests for x in each.prompt.items if x.modality == "video"]
+    assert len(requests) > 1 and all(len(x.data) == len(x.times) for x in videos)
+    assert reply.token_ids == qwen.chat(messages, **OPTIONS).token_ids
+
+
+def test_hits_are_counted_when_only_the_frames_were_dropped(qwen, short, monkeypatch, request):
+    monkeypatch.setattr(link, "_HELD_ITEMS", 0)
+    qwen.chat(clip(400), **OPTIONS)
+    sent = request.getfixturevalue("sent")
+    cached = qwen.chat(clip(400), **OPTIONS).usage.cached_tokens
+    assert len(sent) > 1 and cached > len(sent[0].prompt)
+
+
+def test_an_embeddings_own_start_is_no_cache_hit(qwen, sent):
+    before = qwen._model._engine.stats.tokens["cached"]
+    qwen.embed([clip(500)], cache_salt="new")
+    assert len(sent) > 1 and qwen._model._engine.stats.tokens["cached"] == before
+
+
+def test_nothing_runs_ahead_of_a_prompt_that_is_scored(qwen, short, monkeypatch):
+    """Such a prompt takes no prefix hit."""
+    offers = []
+    monkeypatch.setattr(Ahead, "offer", lambda _, prompt: offers.append(prompt))
+    assert qwen.chat(clip(600), prompt_logprobs=0, **OPTIONS).token_ids and not offers
+
+
+def test_no_section_has_the_digest_of_its_video_pruned(qwen, short, monkeypatch):
+    """Twelve tokens are kept, and a section begins at slice twelve."""
+    messages = [user(frames(700, 28), "What happens?")]
+    options = OPTIONS | {"do_sample_frames": False}
+    qwen.chat(messages, **options)
+    pruned = [
+        qwen.chat(messages, video_pruning_rate=0.99, **options, **salt).logprobs[0].logprob
+        for salt in ({}, {"cache_salt": "apart"})
+    ]
+    assert pruned[0] == pytest.approx(pruned[1], abs=1e-4)
 
 
 def test_damage_in_a_later_section_is_still_the_callers_error(qwen, sent, monkeypatch):

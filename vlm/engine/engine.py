@@ -279,7 +279,9 @@ class Engine:
             preparation = loaded.intake.prepare(request, link.holds, ahead.offer)
             job = await self._while_alive(link, preparation)
             await ahead.finish()
-        return dataclasses.replace(job, cached_tokens=ahead.cached_tokens)
+        return dataclasses.replace(
+            job, prefilled=ahead.prefilled, cached_before=ahead.cached_before
+        )
 
     async def _while_alive(self, link: Link | Ranks, preparation: Awaitable[Result]) -> Result:
         """Awaits work in the front, but fails as soon as the worker is gone."""

@@ -61,7 +61,12 @@ class Job:
     keep_special: bool = False  # the text shows special tokens
     truncated: int = 0  # messages that were left out
     ignored: tuple[str, ...] = ()  # the names of hints that this model cannot follow
-    cached_tokens: int | None = None  # where its start was prefilled ahead: those cached before
+    prefilled: int = 0  # tokens of its start that were computed ahead of it
+    cached_before: int = 0  # those that were in the prefix cache before that
+
+    def cached(self, hit: int) -> int:
+        """The tokens of a prefix hit that are not the job's own work."""
+        return min(hit, max(hit - self.prefilled, self.cached_before))
 
     @property
     def media_bytes(self) -> int:
@@ -170,8 +175,10 @@ class Intake:
         budget = _budget(settings.thinking_budget, form, sampling.max_tokens)
         sources = (each for views in draft.views.values() for x in views for each in x.sources)
         sections = Sections(draft.prompt, (x.item.digest for x in sources if offer and x.stream))
+        if not sections or sampling.prompt_logprobs is not None:  # which takes no prefix hit
+            offer = None
         return Job(
-            prompt=await self._with_media(draft, sections, held, offer if sections else None),
+            prompt=await self._with_media(draft, sections, held, offer),
             reload=partial(self._with_media, draft, sections, lambda _: False, None),
             sampling=replace(sampling, grammar=grammar, thinking_budget=budget),
             replies=request.n,
@@ -207,9 +214,13 @@ class Intake:
             whole = sections.prompt(filled)
             return _set_apart(whole, salt, draft.adapter) if salt else whole
 
+        so_far, shares = dict[bytes, MediaItem](), dict[bytes, float]()
+
         def progress(item: MediaItem) -> None:
-            assert offer
-            offer(partial(prompt, {item.digest: item}))
+            if (share := sections.decoded(item)) > shares.get(item.digest, 0):
+                so_far[item.digest], shares[item.digest] = item, share
+                if offer and min(shares.values()) < 1:
+                    offer(partial(prompt, so_far))
 
         return prompt(await self.opener.load(draft.views, is_held, progress if offer else None))
 

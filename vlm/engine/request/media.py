@@ -183,7 +183,10 @@ class MediaOpener:
         held: Callable[[bytes], bool],
         progress: Callable[[MediaItem], None] | None = None,
     ) -> dict[bytes, MediaItem]:
-        """Decodes each item that is not `held`, once. `progress` gets videos' first frames."""
+        """Decodes each item that is not `held`, once.
+
+        `progress` gets each as it is done, and before that a video with its first frames.
+        """
         loop = asyncio.get_running_loop()
 
         def report(item: MediaItem, frames: np.ndarray) -> None:
@@ -197,7 +200,10 @@ class MediaOpener:
                 if progress and source.stream:
                     load = partial(source.stream, partial(report, source.item))
                 data = await self._decoding(view).run(load, Stage.DECODE)
-            return msgspec.structs.replace(source.item, data=data)
+            item = msgspec.structs.replace(source.item, data=data)
+            if progress:
+                progress(item)
+            return item
 
         owners = {owner[2].item.digest: owner for owner in _sources(views)}
         lacking = [owner for digest, owner in owners.items() if not held(digest)]

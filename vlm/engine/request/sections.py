@@ -31,7 +31,12 @@ class Sections:
     def digests(self, digest: bytes) -> list[bytes]:
         """The digests of an item's sections, or its own if it stays whole."""
         bounds = self._bounds.get(digest)
-        return [digest_of(digest, first) for first in bounds[:-1]] if bounds else [digest]
+        return [digest_of(digest, "section", at) for at in bounds[:-1]] if bounds else [digest]
+
+    def decoded(self, item: MediaItem) -> float:
+        """The share of an item's sections that have all their frames."""
+        sections = list(self._cut(item))
+        return sum(each.data is not None for each in sections) / len(sections)
 
     def prompt(self, filled: Mapping[bytes, MediaItem]) -> Prompt:
         """The prompt, with the data of `filled`. A video may so far have only its first frames."""
@@ -53,7 +58,8 @@ class Sections:
 
     def _cut(self, item: MediaItem) -> Iterator[MediaItem]:
         if not (bounds := self._bounds.get(item.digest)):
-            yield item
+            short = item.data is not None and len(item.data) < len(item.times)
+            yield replace(item, data=None) if short else item
             return
         (slices, rows, columns), data = item.grid, item.data
         for digest, first, end in zip(self.digests(item.digest), bounds, bounds[1:], strict=False):

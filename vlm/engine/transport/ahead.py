@@ -21,7 +21,8 @@ class Ahead:
         self._latest: Callable[[], Prompt] | None = None
         self._running: asyncio.Task[None] | None = None
         self._length, self._closed = 0, False
-        self.cached_tokens: int | None = None  # how many were cached before any of this
+        self.prefilled = 0  # tokens that the starts computed
+        self.cached_before = 0  # those that the first start found in the prefix cache
 
     def offer(self, prompt: Callable[[], Prompt]) -> None:
         """Takes what builds the prompt, with the data that there is so far."""
@@ -55,7 +56,10 @@ class Ahead:
                 step = (await mailbox.take())[0]
             finally:
                 link.abort(request.id)
-            # The real request meets any error again, and reports it.
-            self._length, self._closed = len(start), self._closed or bool(step.error)
-            if self.cached_tokens is None:
-                self.cached_tokens = step.cached_tokens
+            if step.error:  # the real request meets it again, and reports it
+                self._closed = True
+                return
+            if not self._length:
+                self.cached_before = step.cached_tokens
+            self.prefilled += len(start) - max(self._length, step.cached_tokens)
+            self._length = len(start)

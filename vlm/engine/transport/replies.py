@@ -54,10 +54,8 @@ class Replies:
                     opened += 1
                 arrived: dict[int, list[Progress]] = {}
                 for step in await mailbox.take():
-                    if job.cached_tokens is not None:
-                        step = replace(step, cached_tokens=job.cached_tokens)
                     if step.id in answers:
-                        arrived.setdefault(step.id, []).append(_checked(step))
+                        arrived.setdefault(step.id, []).append(_checked(job, step))
                 for request_id, steps in arrived.items():
                     if not prefilled:
                         prefilled = True
@@ -98,7 +96,7 @@ class Replies:
         request = Request(next(self.ids), job.prompt, sampling, job.priority)
         await self._submit(job, request, mailbox)
         try:
-            step = _checked((await mailbox.take())[0])
+            step = _checked(job, (await mailbox.take())[0])
         finally:
             self._link.abort(request.id)
         self._count_prefill(job, step, sent)
@@ -127,7 +125,7 @@ def _sampling(job: Job, index: int) -> Sampling:
     return replace(job.sampling, seed=seed, prompt_logprobs=None) if index else job.sampling
 
 
-def _checked(step: Progress) -> Progress:
+def _checked(job: Job, step: Progress) -> Progress:
     if step.error:
         raise (InvalidInput if step.callers_fault else EngineError)(step.error)
-    return step
+    return replace(step, cached_tokens=job.cached(step.cached_tokens)) if job.prefilled else step

@@ -199,8 +199,12 @@ def test_a_plan_serves_several_layers(fast):
 
 
 def test_a_flashinfer_that_fails_leaves_triton_and_no_workspace(fast, monkeypatch, caplog):
-    def broken(shape, page_size, dtype, workspace):
+    def plan(layout):
+        assert layout.row_bounds[-1] == layout.lengths[0] <= 16 * len(layout.pages)
         raise RuntimeError("no nvcc")
+
+    def broken(shape, page_size, dtype, workspace):
+        return SimpleNamespace(plan=plan)  # which is when it compiles
 
     monkeypatch.delenv("VLM_ATTENTION", raising=False)
     monkeypatch.setattr("vlm.backends.cuda.backend.find_spec", lambda name: True)

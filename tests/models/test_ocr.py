@@ -84,7 +84,7 @@ def test_the_gpu_is_as_close_to_float32_as_the_cpus_bfloat16(families, name):
     items = family.rig.prepare(messages).prompt.items
     exact, rounded, ours = (rig.features(items).float().cpu() for rig in rigs)
     assert (ours - exact).norm() < 1.5 * (rounded - exact).norm()
-    ban = {"ngram_size": 1, "window_size": 64}
+    ban = {"ngram_size": 1, "window_size": 64, "whitelist_token_ids": []}
     (result,) = rigs[2].run(rigs[2].prepare(messages, max_tokens=60, vllm_xargs=ban))
     assert result.logits.isfinite().all() and len(set(result.tokens)) == 60
 

@@ -148,9 +148,10 @@ def test_a_cut_file_never_shows_the_photo_before_it(subsampling):
     assert first is not None and second is None
 
 
-def test_a_picture_that_hardly_shrinks_stays_on_the_host(small_photos):
+@pytest.mark.parametrize("size", [(308, 224), (56, 224), (448, 28)])
+def test_a_picture_that_hardly_shrinks_on_either_side_stays_on_the_host(small_photos, size):
     worker = Worker()
-    worker.both_ways(saved(scene(320, 240), "JPEG"), (308, 224))
+    worker.both_ways(saved(scene(320, 240), "JPEG"), size)
     assert worker.answers == []
 
 

@@ -157,7 +157,8 @@ def _from_gpu(picture: Picture, size: Size) -> np.ndarray | None:
     """
     full, scale = math.prod(picture.size), _jpeg_scale(picture.size, size)
     fits = full in _GPU_JPEG and full <= _GPU_REDUCED * scale**2
-    shrinks = math.prod(size) <= min(_GPU_RESULT, full / _MARGIN**2)
+    sides = zip(picture.size, size, strict=True)
+    shrinks = math.prod(size) <= _GPU_RESULT and all(side >= _MARGIN * goal for side, goal in sides)
     if picture.on_gpu and picture.gpu_decoder and fits and shrinks:
         return picture.on_gpu(picture.gpu_decoder, scale, size)
     return None

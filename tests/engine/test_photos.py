@@ -139,6 +139,13 @@ def test_the_host_takes_over_from_a_decoder_that_fails_or_has_gone(small_photos,
     assert results.get(timeout=30) is None and photos.decode(content, 1, 1, (8, 6)) is None
 
 
+def test_a_decoder_that_hangs_is_given_up(monkeypatch):
+    monkeypatch.setattr("vlm.engine.transport.photos._PATIENCE", 0.01)
+    photos = Photos((sent := []).append)
+    assert [photos.decode(b"file", 1, 1, (8, 6)) for _ in range(2)] == [None, None]
+    assert len(sent) == 1
+
+
 @pytest.mark.parametrize("subsampling", range(3))
 def test_a_cut_file_never_shows_the_photo_before_it(subsampling):
     decoder = PhotoDecoder(CPU, Engine())

@@ -1,6 +1,7 @@
 """The front's end of decoding photographs on the GPU."""
 
 import itertools
+import logging
 from collections.abc import Callable
 from concurrent.futures import Future
 from threading import Lock
@@ -8,6 +9,10 @@ from threading import Lock
 import numpy as np
 
 from vlm.wire import Photo, Pixels
+
+log = logging.getLogger("vlm")
+
+_PATIENCE = 30.0  # seconds, for what takes milliseconds
 
 
 class Photos:
@@ -27,7 +32,13 @@ class Photos:
                 return None
             self._waiting[photo.id] = future = Future[np.ndarray | None]()
         self._send(photo)
-        return future.result()
+        try:
+            return future.result(_PATIENCE)
+        except TimeoutError:
+            log.warning("the GPU's JPEG decoder does not answer; the CPU decodes from now on")
+            with self._lock:
+                self._closed = True
+            return None
 
     def deliver(self, answer: Pixels) -> None:
         """Wakes the thread that asked."""

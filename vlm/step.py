@@ -145,9 +145,8 @@ class StepResult(Struct, frozen=True):
     embeddings: dict[int, bytes] = {}  # float32, of length 1
     not_finite: set[int] = set()  # sequences whose logits held NaN or infinity
     prompt_logprobs: dict[int, list[Logprobs]] = {}  # of each `Scoring`'s targets
-    unencoded: dict[
-        bytes, str
-    ] = {}  # by digest, why the step ran with zeros for an item's features
+    # By digest, why the step ran with zeros for an item's features
+    unencoded: dict[bytes, str] = {}
 
 
 class Progress(Struct, frozen=True, array_like=True):

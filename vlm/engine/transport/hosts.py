@@ -30,9 +30,7 @@ from vlm.wire import Channel, Failed, Load, Seat, cause_of_death, spawn_on
 log = logging.getLogger("vlm")
 
 _PLACING = 120  # seconds for Ray to start the hosts, which other work may keep from their GPUs
-_REPLACING = (
-    600  # seconds for the cluster to replace a lost node, which Ray may not have missed yet
-)
+_REPLACING = 600  # seconds to replace a lost node, which Ray may not have missed yet
 
 
 class Fetch(Struct, tag=True):

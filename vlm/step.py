@@ -1,6 +1,7 @@
 """What the scheduler and the runtime say to each other about one step. Plain data, on the host."""
 
-from typing import Literal, Protocol
+from collections.abc import Sequence
+from typing import Literal, Protocol, Self
 
 import numpy as np
 from msgspec import Struct
@@ -34,6 +35,9 @@ class History(Struct, frozen=True, eq=False):
 
 class GrammarMatcher(Protocol):
     """Keeps one sequence within its grammar. It is false once it has nothing left to enforce."""
+
+    def prefetch(self, batch: Sequence[Self]) -> None:
+        """Do the work of `masks` for a whole batch at once, where that is quicker."""
 
     def masks(self, drafts: list[int]) -> list[bytes]:
         """List a bit mask of the tokens that may come next, and then one after each draft."""

@@ -147,6 +147,22 @@ def test_answers_fit_their_schema(walker, name):
         check(json.loads(walker.write(grammar, seed)), name)
 
 
+def test_masks_made_for_a_whole_batch_are_those_made_alone(walker):
+    grammars = [
+        write_grammar(("json", schema), ReplyFormat(), False, "response_format")
+        for schema in [*SCHEMAS.values(), *[{"type": "boolean"}] * 9]  # these soon end
+    ]
+    batch, alone = ([walker.matchers.start(each) for each in grammars] for _ in range(2))
+    thinker, chance = walker.matchers.start(None, ThinkingBudget(9, *THINK)), random.Random(0)
+    for step in range(40):
+        if step % 3:  # a mask must not outlive its step
+            thinker.prefetch([thinker, *batch])
+        for ours, twin in zip(batch, alone, strict=True):
+            token = int(chance.choice(walker.allowed(twin.masks([])[0])))
+            assert ours.masks([token]) == twin.masks([token])
+            assert ours.advance([token]) is twin.advance([token]) is None
+
+
 @pytest.mark.parametrize(
     ("kind", "given", "pattern"),
     [

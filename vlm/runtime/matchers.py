@@ -2,17 +2,21 @@
 
 import copy
 import re
-from collections.abc import Callable
-from functools import lru_cache
+from collections.abc import Callable, Sequence
+from functools import cache, lru_cache
 
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+import numpy as np
+from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+from llguidance.numpy import fill_next_token_bitmask_par
 
+from vlm import host
 from vlm.errors import InvalidInput
 from vlm.inputs import ThinkingBudget
 from vlm.processors.prompt.tokenizer import Tokenizer, any_of
 from vlm.runtime.thinking import Thinking
 
 _MOST_DIGITS = 20  # in a row, in a JSON number: more than a double or a 64-bit integer holds
+_FEW_MASKS = 8  # so many are computed before other threads would wake
 
 
 class Matcher:
@@ -25,6 +29,16 @@ class Matcher:
 
     def __bool__(self) -> bool:
         return bool(self._grammar or self._thinking)
+
+    def prefetch(self, batch: Sequence["Matcher"]) -> None:
+        """Computes the next mask of every grammar in the batch at once, on several cores."""
+        grammars = [each._grammar for each in batch if each._grammar]
+        if len(grammars) > _FEW_MASKS:
+            masks = np.empty((len(grammars), len(self._vocabulary.everything) // 4), np.int32)
+            rows = [(each.matcher, row) for row, each in enumerate(grammars)]
+            fill_next_token_bitmask_par(_threads(), rows, masks)
+            for each, mask in zip(grammars, masks, strict=True):
+                each.prefetched = mask.tobytes()
 
     def masks(self, drafts: list[int]) -> list[bytes]:
         """Returns a bit for each token that may come next, and then the same after each draft."""
@@ -57,37 +71,39 @@ class _Grammar:
     """llguidance's matcher. JSON lets a number go on for ever, so this also ends long ones."""
 
     def __init__(self, matcher: LLMatcher, vocabulary: "_Vocabulary", is_json: bool) -> None:
-        self._matcher, self._vocabulary, self._is_json = matcher, vocabulary, is_json
+        self.matcher, self._vocabulary, self._is_json = matcher, vocabulary, is_json
         self._digits = 0
+        self.prefetched: bytes | None = None  # llguidance's mask for the next token
 
     def fork(self) -> "_Grammar":
         other = copy.copy(self)
-        other._matcher = self._matcher.deep_copy()
+        other.matcher = self.matcher.deep_copy()
         return other
 
     def mask(self) -> bytes:
-        mask, words = self._matcher.compute_bitmask(), self._vocabulary
+        mask, words = self.prefetched or self.matcher.compute_bitmask(), self._vocabulary
         if self._digits >= _MOST_DIGITS and self._number_may_end():
             others = int.from_bytes(mask, "little") & ~words.numerals
             return others.to_bytes(len(mask), "little") if others else mask
         return mask
 
     def advance(self, tokens: list[int]) -> str | None:
+        self.prefetched = None
         if self._is_json:
             for raw in (self._vocabulary.tokens[token] for token in tokens):
                 self._digits = self._digits + len(raw) if raw.isdigit() else 0
         for token in tokens:
-            if not self._matcher.is_stopped():  # else it allowed only an end, and takes none
-                self._matcher.consume_token(token)
-        return _problem(self._matcher) if self._matcher.is_error() else None
+            if not self.matcher.is_stopped():  # else it allowed only an end, and takes none
+                self.matcher.consume_token(token)
+        return _problem(self.matcher) if self.matcher.is_error() else None
 
     def _number_may_end(self) -> bool:
         """Not so in a string, even one whose pattern or length allows no quote yet."""
 
         def allows(letters: str) -> bool:
-            return any(self._matcher.validate_tokens(self._vocabulary(each)) for each in letters)
+            return any(self.matcher.validate_tokens(self._vocabulary(each)) for each in letters)
 
-        return not allows('"aA ') and (allows(",]}\n<") or self._matcher.is_accepting())
+        return not allows('"aA ') and (allows(",]}\n<") or self.matcher.is_accepting())
 
 
 class Matchers:
@@ -147,6 +163,11 @@ class _Vocabulary:
         if b"".join(self.tokens[i] for i in ids) != text.encode():  # the tokenizer normalises
             return [self._bytes[byte] for byte in text.encode()]
         return ids
+
+
+@cache
+def _threads() -> LLExecutor:
+    return LLExecutor(min(8, host.cores()))
 
 
 def _allows(mask: bytes, token: int) -> bool:

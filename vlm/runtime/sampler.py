@@ -202,6 +202,8 @@ def _biases(rows: list[Row], width: int) -> dict[int, float]:
 def _masks(chunks: list[Chunk], drafts: Download | None) -> dict[int, bytes]:
     """By row. Drafts are made before the step's forward pass, so they are not long in coming."""
     masks, row = dict[int, bytes](), 0
+    if matchers := [chunk.matcher for chunk in chunks if chunk.matcher]:
+        matchers[0].prefetch(matchers)
     for chunk in chunks:
         count = chunk.drafted if drafts else 0
         if chunk.matcher:

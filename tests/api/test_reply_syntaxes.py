@@ -28,6 +28,17 @@ LLAMA = """\
 {% endfor %}<|eot_id|>{% endfor %}
 {% if add_generation_prompt %}<|start_header_id|>assistant<|end_header_id|>
 {% endif %}"""
+LLAMA4 = """\
+{% if tools %}Call them as [func_name1(a=1)]: {{ tools | tojson }}{% endif %}
+{% for turn in messages %}
+<|header_start|>{{ "ipython" if turn.role == "tool" else turn.role }}<|header_end|>
+{{ turn.content }}{% for call in turn.tool_calls %}
+{{ "[" if loop.first else ", " }}{{ call.function.name }}(\
+{% for key, value in call.function.arguments.items() %}
+{{ ", " * (not loop.first) }}{{ key }}={{ value if value is boolean else value | tojson }}\
+{% endfor %}){{ "]" * loop.last }}{% endfor %}<|eot|>{% endfor %}
+{% if add_generation_prompt %}<|header_start|>assistant<|header_end|>
+{% endif %}"""
 OLDER_MISTRAL = """\
 {% if tools %}{{ tools | tojson }}{% endif %}
 {% for turn in messages %}
@@ -47,7 +58,8 @@ INTERN_S1 = """\
 <|action_end|>{% endfor %}<|im_end|>{% endfor %}
 {% if add_generation_prompt %}<|im_start|>assistant
 {% endif %}"""
-TEMPLATES = {"llama": LLAMA, "older mistral": OLDER_MISTRAL, "intern-s1": INTERN_S1}
+TEMPLATES = {"llama": LLAMA, "llama4": LLAMA4, "older mistral": OLDER_MISTRAL}
+TEMPLATES["intern-s1"] = INTERN_S1
 # A model_type, the special tokens that end its turn, its other special ones, and the rest.
 THINK_AND_CALL = "<think> </think> <tool_call> </tool_call>"
 QWEN = "qwen3_5", "<|im_end|>", "<|im_start|>", THINK_AND_CALL
@@ -87,7 +99,14 @@ MODELS = {
         "<|start_header_id|> <|end_header_id|> <|python_tag|>",
         "",
     ),
+    "llama4": (
+        "llama4",
+        "<|eot|>",
+        "<|header_start|> <|header_end|> <|python_start|>",
+        "<|python_end|>",
+    ),
 }
+OPENERS = {"llama": "<|python_tag|>", "llama4": "<|python_start|>"}
 THINKERS = [name for name in MODELS if re.match("Qwen|gemma-4", name)]
 
 ARGUMENTS = {"city": '1001 "Oslo"\n <td>', "days": 3, "exact": True, "hours": [{"at": "9"}]}
@@ -171,7 +190,7 @@ def test_calls_are_read_and_enforced_as_the_template_writes_them(served, name):
     assert answer(model, "Sunny <3", tools=STRICT, **off) == ("", "Sunny <3", [])
     assert answer(model, "1", tools=TOOLS, response_format=ONE, **off) == ("", "1", [])
     only_clock = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": [CLOCK]}}
-    opened = "<|python_tag|>" * (name == "llama") + script  # bare, it would be an answer in JSON
+    opened = OPENERS.get(name, "") + script  # bare, a call of another function is an answer
     with pytest.raises(openai.BadRequestError, match="breaks the grammar"):
         answer(model, opened, tools=TOOLS, tool_choice=only_clock, **off)
     assert "weather" in model.prompt
@@ -179,6 +198,15 @@ def test_calls_are_read_and_enforced_as_the_template_writes_them(served, name):
         assert answer(model, script, **enforced, **several) == ("", "", calls)
         with pytest.raises(openai.BadRequestError, match="breaks the grammar"):
             answer(model, script.replace("3", "8"), **enforced, **several)
+
+
+def test_llamas_calls_are_read_in_both_forms_and_brackets_stay_text(served):
+    clock, model = ("", "", [("clock", {})]), served("llama4")
+    assert answer(served("llama"), "[clock()]", tools=TOOLS) == clock
+    assert answer(model, '{"name": "clock", "parameters": {}}', tools=TOOLS) == clock
+    for tools in (TOOLS, STRICT):
+        assert answer(model, "<|python_start|>[clock()]<|python_end|>", tools=tools) == clock
+        assert answer(model, "[clock](a link)", tools=tools) == ("", "[clock](a link)", [])
 
 
 def test_mistrals_thinking_and_hunyuans_answer_tags_are_read(served):

@@ -32,7 +32,8 @@ SPELLINGS = {
     "gemma4": gemma.GEMMA4.calls[0],
     "mistral": mistral.MISTRAL.calls[0],
     "older mistral": mistral.MISTRAL.calls[1],
-    "llama": llama.LLAMA.calls[0],
+    "llama": llama.LLAMA.calls[1],
+    "llama4": llama.LLAMA4.calls[0],
 }
 
 
@@ -93,7 +94,7 @@ class Walker:
         self.tokenizer = tokenizer = JsonTokenizer(Checkpoint(folder), syntax)
         self.pieces = [tokenizer.token_bytes(i) for i in range(tokenizer.size)]
         self.matchers = Matchers(tokenizer, tokenizer.size, frozenset([self.ids["<eos>"]]))
-        keen = {each.encode() for each in [*special, *closers, *'"}],\n']}
+        keen = {each.encode() for each in [*special, *closers, *'"}]),\n']}
         self.odds = np.array([40 if piece in keen else 1 for piece in self.pieces])
 
     def allowed(self, mask):

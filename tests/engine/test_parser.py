@@ -15,7 +15,7 @@ from vlm.processors.syntax.types import GENERIC_CALLS, GENERIC_THINKING, PLAIN
 TYPED = {"s": {"type": "string"}, "n": {"type": "integer"}, "o": {"type": ["string", "null"]}}
 TOOLS = Toolbox({"f": {"name": "f", "parameters": {"properties": TYPED}}}, False, several=True)
 BLOCKS = GENERIC_THINKING, kimi.KIMI_VL.thinking, gemma.GEMMA4.thinking
-SYNTAXES = qwen.QWEN3_5, glm.GLM, gemma.GEMMA4, mistral.MISTRAL, llama.LLAMA
+SYNTAXES = qwen.QWEN3_5, glm.GLM, gemma.GEMMA4, mistral.MISTRAL, llama.LLAMA, llama.LLAMA4
 SPELLINGS = (*(each for syntax in SYNTAXES for each in syntax.calls), GENERIC_CALLS)
 ALL = ReplyFormat(BLOCKS, answer=PLAIN.answer, tools=TOOLS, calls=SPELLINGS)
 CALL = '<tool_call>{"name": "f", "arguments": %s}</tool_call>'
@@ -49,6 +49,9 @@ def parse(pieces):
         (f"<tool_call> So\n{CALL % '{}'}\nDone", ("", "<tool_call> SoDone", ["{}"])),
         ('[TOOL_CALLS] [{"name": "f"}, {"name": "f", "id": "x"}]', ("", "", ["{}", "{}"])),
         ("[TOOL_CALLS]f[ARGS]{}[TOOL_CALLS]f[CALL_ID]x1[ARGS]{}", ("", "", ["{}", "{}"])),
+        (' [f(n=1), g(s="x")]\nDone', ("", "Done", ['{"n": 1}', '{"s": "x"}'])),
+        ("So <|python_start|>[g()]<|python_end|>", ("", "So", ["{}"])),
+        ("[f(), f(n=1", ("", ", f(n=1", ["{}"])),
     ],
 )
 def test_whole_or_a_character_at_a_time(text, expected):
@@ -75,6 +78,10 @@ def test_whole_or_a_character_at_a_time(text, expected):
         (GEMMA % 'a:[1,{b:<|"|>x"}<|"|>}],c:None', '{"a": [1, {"b": "x\\"}"}], "c": null}'),
         (' {"name": "f", "parameters": {"n": 1}}', '{"n": 1}'),
         ('<|python_tag|>{"type": "function", "name": "f", "parameters": {}}', "{}"),
+        ('<|python_start|>{"name": "f", "parameters": {}}<|python_end|>', "{}"),
+        ("[ f ( a = (1, -2.5e3,), b={1: None},\n)]", '{"a": [1, -2.5e3], "b": {"1": null}}'),
+        ("[f(a='''it's\n\"x\")''', b='')]", r"""{"a": "it's\n\"x\")", "b": ""}"""),
+        (r"[f(a='\d\101\0\a', b=true)]", r'{"a": "\\dA\u0000\u0007", "b": true}'),
     ],
 )
 def test_a_calls_arguments_become_json(text, arguments):
@@ -94,6 +101,13 @@ def test_a_calls_arguments_become_json(text, arguments):
         GEMMA % ("a:" + "[" * 2000),
         '{"name": "Ada", "parameters": {}}',
         ' {"name": "f", "age": 3}',
+        "[g(n=1)]",
+        "[f](link)",
+        "[f(1)]",
+        "[f(n=f())]",
+        "[f(n=12",
+        r"[f(s='\xzz')]",
+        "[f(n=" + "(" * 2000,
     ],
     ids=lambda text: text[:40],
 )
@@ -101,8 +115,22 @@ def test_what_is_no_call_stays_text(text):
     assert parse([text]) == parse(text) == ("", text, [])
 
 
+LITERALS = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats(-1e30, 1e30) | st.text(),
+    lambda inner: st.lists(inner) | st.dictionaries(st.text(), inner),
+    max_leaves=5,
+)
+
+
+@settings(derandomize=True, deadline=None, max_examples=60)
+@given(LITERALS, st.sampled_from([repr, ascii, json.dumps]))
+def test_a_python_call_gives_the_value_that_was_written(value, spell):
+    *text, (arguments,) = parse(f"[f(a={spell(value)})]")
+    assert text == ["", ""] and json.loads(arguments) == {"a": value}
+
+
 def test_arguments_stream_before_their_call_ends():
-    for begun in (CALL % '{"s": "', XML % ("s", "#"), GEMMA % 's:<|"|>#'):
+    for begun in (CALL % '{"s": "', XML % ("s", "#"), GEMMA % 's:<|"|>#', "[f(s='"):
         begun = begun.partition("#")[0].removesuffix("}</tool_call>")
         deltas = ReplyParser(ALL).feed(begun + "a long story " * 3).calls
         assert "".join(each.arguments for each in deltas).startswith('{"s": "a long story')
@@ -110,7 +138,7 @@ def test_arguments_stream_before_their_call_ends():
 
 BITS = [marker for block in (*BLOCKS, PLAIN.answer) for marker in (block.opener, block.closer)]
 BITS += [marker for each in SPELLINGS for marker in each.markers]
-BITS += [CALL % "{}", XML % ("s", "x"), GEMMA % "", '{"name": "f"', *"f \n<{}"]
+BITS += [CALL % "{}", XML % ("s", "x"), GEMMA % "", '{"name": "f"', "[f(", "s='x'", *"f \n<{}"]
 
 
 @settings(derandomize=True, deadline=None, max_examples=300)

@@ -98,7 +98,7 @@ _LLAVA = Family(
 )
 _PIXTRAL = Family("Pixtral", "pixtral", PixtralProcessor, ("</s>",), mistral.MISTRAL)
 _INTERNVL = Family("InternVL", "internvl", InternVLProcessor, _CHATML, internvl.INTERNVL)
-_LLAMA4 = Family("Llama 4", "llama4", Llama4Processor, ("<|eot|>", "<|eom|>"), llama.LLAMA)
+_LLAMA4 = Family("Llama 4", "llama4", Llama4Processor, ("<|eot|>", "<|eom|>"), llama.LLAMA4)
 _HUNYUAN = Family("Hunyuan", "hunyuan", Processor, ("<|eos|>",), hunyuan.HUNYUAN)
 _PHI = Family("Phi-3 and Phi-4", "phi", Processor, ("<|end|>", *_CHATML), PLAIN, LlamaTokenizer)
 _GLM4V = Family("GLM-4.1V", "glm4v", GlmProcessor, _GLM, glm.GLM)

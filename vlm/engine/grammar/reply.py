@@ -12,7 +12,7 @@ from vlm.engine.reply.parser import ReplyFormat
 from vlm.engine.reply.tools import Toolbox
 from vlm.engine.request.decode import ChatRequest
 from vlm.errors import InvalidInput
-from vlm.processors.syntax.types import CallSyntax, Channels, JsonCall
+from vlm.processors.syntax.types import CallSyntax, Channels, JsonCall, NamedCall
 
 AnswerForm = tuple[str, Any]  # a field of `structured_outputs`, and its value
 
@@ -94,11 +94,19 @@ def _calls(rules: Rules, tools: Toolbox, spelling: CallSyntax, space: bool) -> s
             head, tail = f'{{"name": "{name}", "{form.arguments_key}": ', "}"
         else:
             head, tail = form.before_name + name + form.after_name, ""
-        options.append(f"{literal(head)} {arguments} {literal(tail + spelling.after_call)}")
-    call = rules.rule(" | ".join(options))
+        options.append((head, f"{arguments} {literal(tail + spelling.after_call)}"))
+
+    def call_after(lead: str) -> str:
+        return rules.rule(" | ".join(f"{literal(lead + head)} {rest}" for head, rest in options))
+
+    call = call_after("")
+    first = f"{literal(spelling.lead)} {call}"
+    if spelling.bare and spelling.lead:  # one lexeme, which lasts until no free text can match
+        first = call_after(spelling.lead)
+    gap = '" "? ' * (space and bool(spelling.lead.strip()))
     more = f"({literal(spelling.between or '')} {call})*" * tools.several
-    lead = '" "? ' * (space and bool(spelling.lead.strip())) + literal(spelling.lead)
-    return rules.rule(f"{lead} {call} {more} {literal(spelling.end)}")
+    closer = f" {literal(spelling.closer)}?" * bool(spelling.closer)
+    return rules.rule(f"{gap}{first} {more} {literal(spelling.end)}{closer}")
 
 
 def _free_until_a_call(rules: Rules, form: ReplyFormat, calls: str) -> str:
@@ -110,7 +118,11 @@ def _free_until_a_call(rules: Rules, form: ReplyFormat, calls: str) -> str:
     assert form.tools
     spelling = form.calls[0]
     others = [] if form.in_thinking else [literal(each.opener) for each in form.thinking]
-    if spelling.bare:
+    if spelling.bare and isinstance(call := spelling.call, NamedCall):
+        names = " | ".join(map(literal, form.tools.functions))
+        words = literal(spelling.lead + call.before_name), f"({names})", literal(call.after_name)
+        others.append(r" /\s*/ ".join(words))
+    elif spelling.bare:
         names = " | ".join(literal(f'"{name}"') for name in form.tools.functions)
         member = r'"[^"]*"\s*:\s*"[^"]*"\s*,\s*'
         others.append(rf'/\{{\s*({member})*"name"\s*:\s*/ ({names})')

@@ -24,11 +24,17 @@ from vlm.engine.grammar.schema import (
     simplified,
     types_of,
 )
-from vlm.processors.syntax.types import Arguments, JsonArguments, QuotedArguments, TaggedArguments
+from vlm.processors.syntax.types import (
+    Arguments,
+    JsonArguments,
+    PythonArguments,
+    QuotedArguments,
+    TaggedArguments,
+)
 
 Fields = Mapping[str, Any]
 
-_JSON = JsonArguments()
+_JSON, _PYTHON = JsonArguments(), PythonArguments()
 _ENFORCED = {"type", "items", "prefixItems", "minItems", "maxItems", "properties", "required"}
 _ENFORCED |= {"additionalProperties", *KEYWORDS["number"], *KEYWORDS["string"]}
 _UNESCAPED = r'/[^"\\\x00-\x1F\x7F]*/'
@@ -58,7 +64,8 @@ class _Compiler:
     """Translates the parts of one schema.
 
     With tagged arguments, the `top` object is the tags, and each value's rule includes the tag that
-    closes it. Inside an array or an object that is such a value, all is JSON.
+    closes it. Inside an array or an object that is such a value, all is JSON. With Python's,
+    the `top` object is the keywords, and the rest is JSON that may have Python's constants.
     """
 
     def __init__(self, root: Fields, rules: Rules) -> None:
@@ -125,16 +132,17 @@ class _Compiler:
         return any(self._disjoint(*pair) for pair in pairs if "$ref" not in _fields(pair[0]))
 
     def _constant(self, value: Any, spelling: Arguments, top: bool) -> Iterator[str]:
-        if isinstance(value, dict) and (top or isinstance(spelling, QuotedArguments)):
+        nests = isinstance(spelling, QuotedArguments | PythonArguments)
+        if isinstance(value, dict) and (top or nests):
             members = {key: {"const": each} for key, each in value.items()}
             fixed = {"properties": members, "required": [*value], "additionalProperties": False}
             yield self._object(fixed, spelling, top)
-        elif isinstance(value, list) and isinstance(spelling, QuotedArguments):
+        elif isinstance(value, list) and nests:
             items = [{"const": each} for each in value]
             yield self._array(
                 {"prefixItems": items, "minItems": len(items), "items": False}, spelling
             )
-        elif isinstance(value, str) and spelling != _JSON:
+        elif isinstance(value, str) and spelling not in (_JSON, _PYTHON):
             yield self._string(literal(value), spelling)
         else:
             text = json.dumps(value, ensure_ascii=False)
@@ -151,6 +159,8 @@ class _Compiler:
             yield _closed(self._rules.json(schema), spelling)
         elif isinstance(spelling, TaggedArguments) and kind != "string" and not top:
             yield _closed(self.value(schema, _JSON), spelling)
+        elif spelling == _PYTHON and not top and (kind == "string" or schema.keys() - _ENFORCED):
+            yield self.value(schema, _JSON)
         elif unknown := sorted(schema.keys() - _ENFORCED):
             raise UnenforceableError(f"{unknown[0]} cannot be enforced in this place")
         elif kind == "string":
@@ -182,7 +192,7 @@ class _Compiler:
         return self._rules.terminal(f"{literal(opener)} {content} {literal(closer)}")
 
     def _array(self, schema: Fields, spelling: Arguments) -> str:
-        comma = literal(", " if spelling == _JSON else ",")
+        comma = literal("," if isinstance(spelling, QuotedArguments) else ", ")
         first, others = list(schema.get("prefixItems", ())), schema.get("items", True)
         least, most = int(schema.get("minItems", 0)), schema.get("maxItems")
         if others is False:
@@ -214,17 +224,18 @@ class _Compiler:
         elif isinstance(spelling, QuotedArguments):
             opener, comma, closer, before, after = "{", ",", "}", "", ":"
             keys.sort(key=str.lower)
+        elif spelling == _PYTHON and top:
+            opener, comma, closer, before, after = "", ", ", "", "", "="
         else:
             opener, comma, closer, before, after = "{", ", ", "}", '"', ": "
+        quoted = before == '"'
 
         def member(key: str, value: Schema) -> str:
-            name = self._rules.terminal(
-                f"{literal(before)} {key} {literal(before * (spelling == _JSON))}"
-            )
+            name = self._rules.terminal(f"{literal(before)} {key} {literal(before * quoted)}")
             return self._rules.rule(f"{name} {literal(after)} {self.value(value, spelling)}")
 
         def spelled(key: str) -> str:
-            return literal(json.dumps(key, ensure_ascii=False)[1:-1] if spelling == _JSON else key)
+            return literal(json.dumps(key, ensure_ascii=False)[1:-1] if quoted else key)
 
         # From the last member back: all from here on, as the `first` written or as a `later` one.
         first = later = '""'

@@ -1,99 +1,28 @@
-"""Reads tool calls in any declared spelling, and turns their arguments into JSON as they come.
-
-The readers are generators that yield whenever they need more text. So each is written as a plain
-recursive descent, and yet runs a token at a time.
-"""
+"""Reads tool calls in any declared spelling, and turns their arguments into JSON as they come."""
 
 import json
 import re
 import secrets
-from collections.abc import Callable, Generator, Sequence
-from typing import TypeVar
+from collections.abc import Callable, Sequence
 
 import msgspec
 
 from vlm.engine.grammar.schema import PYTHON_CONSTANTS, argument_types, types_of
+from vlm.engine.reply.literals import keyword_arguments
+from vlm.engine.reply.scanner import DEEPEST, SCALAR, SPACE, Reader, Scanner, Sink, UnreadableError
 from vlm.engine.reply.tools import Toolbox
 from vlm.engine.reply.types import ToolCall, ToolCallDelta
 from vlm.processors.syntax.types import (
     CallSyntax,
     JsonCall,
     NamedCall,
+    PythonArguments,
     QuotedArguments,
     TaggedArguments,
 )
 
-T = TypeVar("T")
-Reader = Generator[None, None, T]
-Sink = Callable[[str], None]
-
-_SPACE, _NAME = re.compile(r"\s*"), re.compile(r"[\w.-]*")
-_SCALAR, _PLAIN = re.compile(r"[\w.+-]*"), re.compile(r'[^"\\]*')
+_NAME, _PLAIN = re.compile(r"[\w.-]*"), re.compile(r'[^"\\]*')
 _BARE_KEY = re.compile(r"[^:{}\[\],<]*")
-_DEEPEST = 100
-
-
-class _UnreadableError(Exception):
-    """The text is not a call in the spelling that is being tried."""
-
-
-class _Scanner:
-    """A cursor in a text that is still being written."""
-
-    def __init__(self) -> None:
-        self.text, self.at, self.ended = "", 0, False
-
-    def peek(self) -> Reader[str]:
-        """The next character, or none at the end."""
-        while self.at >= len(self.text) and not self.ended:
-            yield
-        return self.text[self.at : self.at + 1]
-
-    def span(self, characters: re.Pattern[str], sink: Sink | None = None) -> Reader[str]:
-        """Takes the longest run of these characters."""
-        start = self.at
-        while (yield from self.peek()):
-            run = characters.match(self.text, self.at)
-            assert run
-            self.at = run.end()
-            if sink:
-                sink(run[0])
-            if self.at < len(self.text):
-                break
-        return self.text[start : self.at]
-
-    def accept(self, marker: str, spaces: bool = True) -> Reader[bool]:
-        """Takes the marker if it comes next, with any white space before each of its words."""
-        start = self.at
-        for word in marker.split() if spaces else [marker]:
-            if spaces:
-                yield from self.span(_SPACE)
-            for character in word:
-                if (yield from self.peek()) != character:
-                    self.at = start
-                    return False
-                self.at += 1
-        return True
-
-    def expect(self, marker: str) -> Reader[None]:
-        if not (yield from self.accept(marker)):
-            raise _UnreadableError
-
-    def until(self, marker: str, sink: Sink | None = None, gap: str = "") -> Reader[str]:
-        """Takes the text up to the marker, and drops the marker and a `gap` just before it."""
-        start = self.at
-        while (found := self.text.find(marker, self.at)) < 0:
-            if self.ended:
-                raise _UnreadableError
-            certain = max(self.at, len(self.text) - len(gap + marker) + 1)
-            if sink:
-                sink(self.text[self.at : certain])
-            self.at = certain
-            yield
-        if sink:
-            sink(self.text[self.at : found].removesuffix(gap))
-        self.at = found + len(marker)
-        return self.text[start:found].removesuffix(gap)
 
 
 class CallReader:
@@ -112,7 +41,7 @@ class CallReader:
         """`emit` is given each delta, and with a call's last delta also the whole call."""
         self._schemas = {name: each.get("parameters") for name, each in tools.functions.items()}
         self._several, self._emit = tools.several, emit
-        self._source = _Scanner()
+        self._source = Scanner()
         self._read = 0  # the text up to here is that of whole calls
         self._id = self._name = self._held = ""  # of the open call
         self._sent: list[str] = []
@@ -131,7 +60,7 @@ class CallReader:
             self._source.at, self._name, self._held = 0, "", ""
             try:
                 return (yield from self._calls(spelling))
-            except _UnreadableError:
+            except UnreadableError:
                 if self._sent or self.count:
                     return
 
@@ -139,21 +68,22 @@ class CallReader:
         source = self._source
         bare = not (yield from source.accept(spelling.opener))
         if bare and not spelling.bare:
-            raise _UnreadableError
+            raise UnreadableError
         yield from source.expect(spelling.lead)
         while True:
             if isinstance(spelling.call, JsonCall):
                 yield from self._json_call(spelling.call, bare)
             else:
-                yield from self._named_call(spelling.call)
-            tagged = isinstance(spelling.arguments, TaggedArguments)
-            yield from self._closer(spelling.after_call, optional=not tagged)
+                yield from self._named_call(spelling.call, bare and not self.count)
+            open_ended = isinstance(spelling.arguments, TaggedArguments | PythonArguments)
+            yield from self._closer(spelling.after_call, optional=not open_ended)
             self._finish()
             # Where `between` holds the opener, the next call starts a run of its own.
             listed = spelling.end and self._several
             if not (listed and (yield from source.accept(spelling.between or ""))):
                 break
         yield from source.expect(spelling.end)
+        yield from source.accept(spelling.closer)
         self._read = source.at
 
     def _closer(self, closer: str, optional: bool) -> Reader[None]:
@@ -161,9 +91,9 @@ class CallReader:
         source = self._source
         for i, word in enumerate(closer.split()):
             if not (yield from source.accept(word)):
-                yield from source.span(_SPACE)
+                yield from source.span(SPACE)
                 if (yield from source.peek()) or not (optional or i):
-                    raise _UnreadableError
+                    raise UnreadableError
 
     def _json_call(self, form: JsonCall, bare: bool) -> Reader[None]:
         """Without an opener, only a known name followed by arguments tells a call from JSON."""
@@ -175,29 +105,30 @@ class CallReader:
             if key == "name" and not self._name:
                 self._name = yield from self._json_string()
                 if bare and self._name not in self._schemas:
-                    raise _UnreadableError
+                    raise UnreadableError
             elif key in (form.arguments_key, "arguments") and not found:
                 if bare and not self._name:
-                    raise _UnreadableError
+                    raise UnreadableError
                 found = True
                 yield from self._json_arguments()
             elif bare and not found and (self._name or key != "type"):
-                raise _UnreadableError
+                raise UnreadableError
             else:
                 yield from self._json(lambda text: None)
             if not (yield from source.accept(",")):
                 break
         yield from source.expect("}")
         if not self._name or (bare and not found):
-            raise _UnreadableError
+            raise UnreadableError
 
-    def _named_call(self, form: NamedCall) -> Reader[None]:
+    def _named_call(self, form: NamedCall, bare: bool) -> Reader[None]:
+        """Without an opener, only a known name tells a call from text."""
         source = self._source
         yield from source.expect(form.before_name)
-        yield from source.span(_SPACE)
+        yield from source.span(SPACE)
         self._name = yield from source.span(_NAME)
-        if not self._name:
-            raise _UnreadableError
+        if not self._name or (bare and self._name not in self._schemas):
+            raise UnreadableError
         if form.before_id and (yield from source.accept(form.before_id)):
             yield from source.span(_NAME)
         yield from source.expect(form.after_name)
@@ -206,32 +137,34 @@ class CallReader:
         elif isinstance(form.arguments, QuotedArguments):
             yield from source.expect("{")
             yield from self._quoted_members(form.arguments.quote, "}", 0)
+        elif isinstance(form.arguments, PythonArguments):
+            yield from keyword_arguments(source, self._write)
         else:
             yield from self._json_arguments()
 
     def _json_arguments(self) -> Reader[None]:
         source = self._source
-        yield from source.span(_SPACE)
+        yield from source.span(SPACE)
         if (first := (yield from source.peek())) == '"':  # some models quote the object
             self._held = (yield from self._json_string()).strip()
         elif first == "{":
             yield from self._json(self._write)
         else:
-            raise _UnreadableError
+            raise UnreadableError
 
     def _json_string(self) -> Reader[str]:
         pieces: list[str] = []
         yield from self._json(pieces.append)
         if not isinstance(text := _decoded("".join(pieces)), str):
-            raise _UnreadableError
+            raise UnreadableError
         return text
 
     def _json(self, sink: Sink) -> Reader[None]:
         """Copies one JSON value as it is written. Only its strings and brackets are followed."""
         source, depth, quoted = self._source, 0, False
-        yield from source.span(_SPACE)
+        yield from source.span(SPACE)
         if (yield from source.peek()) not in ("{", "[", '"'):
-            yield from source.span(_SCALAR, sink)
+            yield from source.span(SCALAR, sink)
             return
         while True:
             if quoted:
@@ -244,7 +177,7 @@ class CallReader:
             elif character == '"':
                 quoted = not quoted
             elif character in ("", "<"):  # a marker: the value was never closed
-                raise _UnreadableError
+                raise UnreadableError
             else:
                 depth += (character in "{[") - (character in "}]")
             sink(character)
@@ -282,7 +215,7 @@ class CallReader:
             yield from self._json(pieces.append)
             yield from self._source.expect(closer)
             _decoded(text := "".join(pieces))
-        except _UnreadableError:
+        except UnreadableError:
             self._source.at = start
             return None
         return text
@@ -297,8 +230,8 @@ class CallReader:
     def _quoted_members(self, quote: str, closer: str, depth: int) -> Reader[None]:
         """Reads an object or an array, after its opening bracket."""
         source, before = self._source, ""
-        if depth > _DEEPEST:
-            raise _UnreadableError
+        if depth > DEEPEST:
+            raise UnreadableError
         self._write("{" if closer == "}" else "[")
         while not (yield from source.accept(closer)):
             yield from source.expect(before)
@@ -340,7 +273,7 @@ class CallReader:
         rest = self._held or "{}"
         arguments = "".join(self._sent) + rest
         if not isinstance(_decoded(arguments), dict):
-            raise _UnreadableError
+            raise UnreadableError
         delta = self._delta(rest)
         self._emit(delta, ToolCall(self._id, self._name, arguments))
         self._name, self._held, self._sent = "", "", []
@@ -352,7 +285,7 @@ def _decoded(text: str) -> object:
         msgspec.json.decode(text, type=msgspec.Raw)  # unlike `json`, it refuses NaN
         return json.loads(text)
     except (ValueError, RecursionError, msgspec.DecodeError):
-        raise _UnreadableError from None
+        raise UnreadableError from None
 
 
 def _typed(text: str, types: set[str]) -> str:
@@ -361,7 +294,7 @@ def _typed(text: str, types: set[str]) -> str:
     spelled = PYTHON_CONSTANTS.get(spelled, spelled)
     try:
         kinds = types_of(_decoded(spelled)) - {"string"}
-    except _UnreadableError:
+    except UnreadableError:
         return json.dumps(text, ensure_ascii=False)
     fits = kinds & types or "string" not in types
     return spelled if fits else json.dumps(text, ensure_ascii=False)

@@ -49,7 +49,8 @@ class ChatFormat:
         known = dict.fromkeys([*syntax.calls, *BORROWED_CALLS])
         written = (each for each in known if self._has_tools and each.sign in template.source)
         own = next(written, GENERIC_CALLS)
-        self._calls = (own, *(replace(each, bare=False) for each in known if each != own))
+        others = (replace(each, bare=each.bare and own.bare) for each in known if each != own)
+        self._calls = (own, *others)
 
     @property
     def template_options(self) -> list[str]:

@@ -46,7 +46,7 @@ class ReplyParser:
         self._blocks = [*form.thinking, *filter(None, [form.answer])]  # those that may open next
         self._call_openers = tuple(dict.fromkeys(each.opener for each in form.calls))
         self._enders = (*self._call_openers, *([form.answer.closer] if form.answer else []))
-        self._bare = any(each.bare for each in form.calls)
+        self._bare = tuple(each.bare_start for each in form.calls if each.bare)
         self._closer = ""  # of the thinking
         self._held = ""  # the text that is not certain yet
         self._after_marker = False
@@ -105,7 +105,7 @@ class ReplyParser:
         if block := next((each for each in self._blocks if text.startswith(each.opener)), None):
             self._held = text[len(block.opener) :]
             self._open(block)
-        elif self._bare and text.startswith("{"):
+        elif text.startswith(self._bare):
             self._gap, self._held = self._held.removesuffix(text), text
             self._state = "call"
         elif last or not (

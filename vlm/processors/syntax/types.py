@@ -45,7 +45,12 @@ class QuotedArguments:
     quote: str
 
 
-Arguments = JsonArguments | TaggedArguments | QuotedArguments
+@dataclass(frozen=True)
+class PythonArguments:
+    """Keyword arguments, whose values are Python's literals. The call has the parentheses."""
+
+
+Arguments = JsonArguments | TaggedArguments | QuotedArguments | PythonArguments
 
 
 @dataclass(frozen=True)
@@ -77,7 +82,13 @@ class CallSyntax:
     after_call: str = ""
     between: str | None = None  # None where a turn holds only one call
     end: str = ""
-    bare: bool = False  # a JsonCall that starts the reply needs no opener
+    closer: str = ""  # may follow `end`
+    bare: bool = False  # calls that start the reply need no opener
+
+    @property
+    def bare_start(self) -> str:
+        """The first character of calls that have no opener."""
+        return self.lead[:1] or "{"
 
     @property
     def arguments(self) -> Arguments:
@@ -87,7 +98,7 @@ class CallSyntax:
     @property
     def markers(self) -> list[str]:
         """All the fixed text of its calls."""
-        texts = [self.opener, self.lead, self.after_call, self.between or "", self.end]
+        texts = [self.opener, self.lead, self.after_call, self.between or "", self.end, self.closer]
         if isinstance(call := self.call, NamedCall):
             texts += [call.before_name, call.after_name, call.before_id]
             texts += vars(call.arguments).values()

@@ -62,9 +62,9 @@ class Scripted:
             reason = "stop" if stops else None if i < len(tokens) - 1 else "length"
             # Not by the mask, which allows only one spelling of the text that a grammar forces.
             ends_early = (
-                matcher and reason == "stop" and not matcher._grammar._matcher.is_accepting()
+                matcher and reason == "stop" and not matcher._grammar.matcher.is_accepting()
             )
-            runs_on = matcher and reason != "stop" and matcher._grammar._matcher.is_stopped()
+            runs_on = matcher and reason != "stop" and matcher._grammar.matcher.is_stopped()
             if ends_early or runs_on or (matcher and matcher.advance([tokens[i]])):
                 error = "the script breaks the grammar"
                 return mailbox.put(Progress(request.id, [], error=error, callers_fault=True))

@@ -118,6 +118,12 @@ def test_pictures_video_and_sound_together(verify, tmp_path):
     assert status == 0 and stages["pixels"] and stages["frames"], out
 
 
+def test_transformers_is_given_its_masks_for_generation(verify, tmp_path):
+    """Without them, Gemma 4 12B's pictures attend both ways in its full layers too."""
+    status, stages, out = verify(WRITERS["gemma4_12b"](tmp_path))
+    assert status == 0 and stages["layer 1"], out
+
+
 def test_a_text_model_and_the_cost_of_quantizing_it(verify, tmp_path):
     status, stages, out = verify(folder := write_backbone(tmp_path, "llama"))
     assert status == 0 and "features" not in stages and stages["layer 2"], out

@@ -149,12 +149,16 @@ class Reference:
     def logits(self, inputs: Inputs, tokens: Sequence[int]) -> Tensor:
         """Returns its own logits before each of the reply's `tokens`."""
         start, model = inputs["input_ids"].shape[1], self._model
+        # Only beside a static cache does it use a family's own masks for generation.
+        own_masks = hasattr(model, "create_masks_for_generate")
+        cache = {"cache_implementation": "static", "disable_compile": True} if own_masks else {}
         with _running("model"):
             out = model.generate(
                 **_AUTO.BatchFeature(inputs).to(device=model.device, dtype=model.dtype),
                 prefix_allowed_tokens_fn=lambda _, ids: [tokens[len(ids) - start]],
                 max_new_tokens=len(tokens),
                 **GREEDY,
+                **cache,
                 output_logits=True,
                 return_dict_in_generate=True,
             )

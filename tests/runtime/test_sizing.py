@@ -90,6 +90,12 @@ def test_windows_keep_a_long_context_in_under_30_percent_of_full_layers_memory()
     assert pages <= 0.3 * budgets.pages * (needs.kv + needs.window_kv)
 
 
+@pytest.mark.parametrize("card", [24, 141])
+def test_short_windows_leave_most_memory_to_full_pages(card):
+    budgets = plan("gpt-oss-20b", card).budgets  # as many layers slide as do not
+    assert budgets.max_running * (128 // 16 + 1) < budgets.window_pages < budgets.pages / 4
+
+
 def test_no_room_is_kept_for_a_picture_larger_than_the_encoder_can_use():
     assert plan("gemma-3-4b-it", 12).max_model_len > 20000
 

@@ -31,6 +31,7 @@ _TOKENS_PER_SLOT = 256  # of the pool; slots for shorter requests than this woul
 _FEWEST_SLOTS, _MOST_SLOTS, _CPU_SLOTS = 8, 256, 16
 # Beyond a good context, the cache groups grow in the ratio in which typical requests use them.
 _TOKENS_PER_WINDOW_TOKEN, _TOKENS_PER_STATE = 2, 1024
+_TOKENS_PER_WINDOW = 2048  # of the pool, for each window that is cached beyond the running ones
 _LONGEST_TWO_WAY = 2048  # tokens of a span that must fit in one step
 _SMOOTH_TOKENS = 768  # in a step beside streams: the fewest that still keep a GPU's matmuls full
 _AMPLE = 40 << 30  # bytes: a card with so much to spare is fast enough for steps twice as long
@@ -114,8 +115,11 @@ def plan_sizes(needs: Needs, room: Room, config: EngineConfig) -> Sizes:
     first_context = config.max_model_len or (min(wanted, _GOOD_CONTEXT) if needs.kv else wanted)
 
     def window_for(pool: int) -> int:
-        more = max(pool - first_context, 0) // _TOKENS_PER_WINDOW_TOKEN
-        return min(pool, least_window + more) if needs.window else 0
+        more = max(pool - first_context, 0)
+        running = (fixed_slots or _MOST_SLOTS) * (needs.window + tuning.page_size)
+        useful = running + more * needs.window // _TOKENS_PER_WINDOW  # less, if windows are short
+        grown = least_window + min(more // _TOKENS_PER_WINDOW_TOKEN, useful)
+        return min(pool, grown) if needs.window else 0
 
     def states_for(pool: int) -> int:
         more = max(pool - first_context, 0) // _TOKENS_PER_STATE

@@ -21,6 +21,9 @@ from vlm.step import (
 
 # A chunk's part of each cache group
 Allocation = tuple[tuple[int, ...], WindowPages | None, StateSlots | None]
+# A template ends a prompt with up to so many tokens that it drops from the next turn's history,
+# such as those that open or close the thinking.
+_TEMPLATE_TAIL = 8
 
 
 class Sequence:
@@ -82,6 +85,15 @@ class Sequence:
     def longest_hit(self) -> int:
         """How many tokens a prefix hit may skip: none whose logits are still needed."""
         return len(self.prompt_logprobs) if self.scores_prompt else self.length - 1
+
+    def branches(self, page_size: int) -> set[int]:
+        """The page boundaries in its prompt at which a later request is likely to part from it.
+
+        They are before the ends of the prompt, of its last media, and of what was found shared.
+        """
+        media = [span.end for span in self.prompt.spans[-1:]]
+        places = len(self.prompt) - _TEMPLATE_TAIL, self.matched, *media
+        return {place - place % page_size for place in places}
 
     def lengthen(self, short_context: int) -> None:
         """Move it to LongRoPE's long frequencies. It must hold no cache.

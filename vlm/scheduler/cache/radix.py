@@ -104,6 +104,7 @@ class SidePool:
         self._holders: Counter[int] = Counter()
         self._free = [block for block in reversed(range(blocks)) if block != SCRATCH_PAGE]
         self._idle: OrderedDict[int, None] = OrderedDict()
+        self._unlikely: OrderedDict[int, None] = OrderedDict()  # among the idle; see `release`
 
     @property
     def available(self) -> int:
@@ -122,7 +123,8 @@ class SidePool:
     def take(self) -> int:
         """Allocate a block, evicting the least recently used. Check `available` first."""
         if not self._free:
-            self.detach(self._nodes[next(iter(self._idle))])
+            crowded = 2 * len(self._unlikely) > len(self._idle)
+            self.detach(self._nodes[next(iter(self._unlikely if crowded else self._idle))])
         block = self._free.pop()
         self._holders[block] = 1
         return block
@@ -132,15 +134,21 @@ class SidePool:
         block = self.attached[node]
         self._holders[block] += 1
         self._idle.pop(block, None)
+        self._unlikely.pop(block, None)
         return block
 
-    def release(self, block: int) -> None:
-        """Undo one `take` or `hold`."""
+    def release(self, block: int, likely: bool = True) -> None:
+        """Undo one `take` or `hold`.
+
+        Blocks that a hit is not `likely` to need evict each other once they are half of the idle.
+        """
         self._holders[block] -= 1
         if self._holders[block]:
             return
         if block in self._nodes:
             self._idle[block] = None
+            if not likely:
+                self._unlikely[block] = None
         else:
             self._free.append(block)
 
@@ -158,4 +166,5 @@ class SidePool:
         del self._nodes[block]
         if block in self._idle:
             del self._idle[block]
+            self._unlikely.pop(block, None)
             self._free.append(block)

@@ -19,9 +19,6 @@ from vlm.scheduler.cache.radix import Node, SidePool
 from vlm.scheduler.sequence import Sequence
 from vlm.step import StateSlots
 
-# A template ends a prompt with up to so many tokens that it drops from the next turn's history,
-# such as those that open or close the thinking.
-_TEMPLATE_TAIL = 8
 CHAT_SNAPSHOTS = 3  # those of one chat: after its picture, its prompt and its reply
 
 
@@ -53,14 +50,9 @@ class StateManager:
 
     def admit(self, sequence: Sequence, path: list[Node]) -> None:
         """Hold the snapshot to start from, take a slot, and choose where to keep snapshots."""
-        size, prompt = self._page_size, sequence.prompt
-        places = [
-            len(prompt) - _TEMPLATE_TAIL,
-            sequence.matched,
-            *(s.end for s in prompt.spans[-1:]),
-        ]
+        size = self._page_size
         snapshot = self.pool.hold(path[-1]) if path else None
-        held = _Held(snapshot, self.pool.take(), {place - place % size for place in places})
+        held = _Held(snapshot, self.pool.take(), sequence.branches(size))
         if snapshot is not None:
             held.saved.append((len(path) * size, snapshot))
         self._held[sequence] = held

@@ -14,6 +14,7 @@ class _Held:
     first: int
     pages: list[int]
     offered: int  # those before this have been offered to the prefix cache
+    likely: list[range]  # the windows that a later request is likely to start from
 
     @property
     def end(self) -> int:
@@ -23,7 +24,8 @@ class _Held:
 class WindowManager:
     """Allocates window pages chunk by chunk, so that a long prompt never holds all of its own.
 
-    A page that is given up stays in the prefix cache until its room is needed.
+    A page that is given up stays in the prefix cache until its room is needed. A hit needs only one
+    window, so the windows at a sequence's branches and at its end outlast the pages between them.
     """
 
     def __init__(self, pool: SidePool, page_size: int, window: int, step_tokens: int) -> None:
@@ -33,12 +35,11 @@ class WindowManager:
 
     def can_resume(self, path: list[Node], count: int) -> bool:
         """Whether the window before the end of the path's first `count` nodes is all cached."""
-        wanted = range(self._first_page(count * self._page_size), count)
-        return all(path[i] in self.pool.attached for i in reversed(wanted))
+        return all(path[i] in self.pool.attached for i in reversed(self._pages_before(count)))
 
     def can_admit(self, sequence: Sequence, path: list[Node], spare: int) -> bool:
         """Whether there is room for a window and a full chunk, and `spare` pages more."""
-        hit = path[self._first_page(len(path) * self._page_size) :]
+        hit = path[self._pages_before(len(path)).start :]
         fresh = min(
             -(-sequence.length // self._page_size) - len(path), self._working_set - len(hit)
         )
@@ -46,8 +47,10 @@ class WindowManager:
 
     def admit(self, sequence: Sequence, path: list[Node]) -> None:
         """Hold the cached pages that the sequence's first chunk will read."""
-        first = self._first_page(len(path) * self._page_size)
-        self._held[sequence] = _Held(first, [*map(self.pool.hold, path[first:])], len(path))
+        size, hit = self._page_size, self._pages_before(len(path))
+        likely = [hit, *(self._pages_before(end // size) for end in sequence.branches(size))]
+        pages = [*map(self.pool.hold, path[hit.start :])]
+        self._held[sequence] = _Held(hit.start, pages, len(path), likely)
 
     def covered(self, sequence: Sequence) -> int:
         """The number of tokens that the sequence has pages for."""
@@ -69,15 +72,22 @@ class WindowManager:
         for i in range(held.offered, len(sequence.path)):
             self.pool.attach(sequence.path[i], held.pages[i - held.first])
         behind = self._first_page(sequence.committed) - held.first
-        for page in held.pages[:behind]:
-            self.pool.release(page)
+        for i, page in enumerate(held.pages[:behind], held.first):
+            self.pool.release(page, any(i in window for window in held.likely))
         del held.pages[:behind]
         held.first, held.offered = held.first + behind, len(sequence.path)
 
     def release(self, sequence: Sequence) -> None:
         """Give up all of the sequence's pages."""
-        for page in self._held.pop(sequence).pages:
-            self.pool.release(page)
+        held, path, pool = self._held.pop(sequence), sequence.path, self.pool
+        # A hit ends with a full page, so its window may start a page before the held ones.
+        passed = path[self._pages_before(len(path)).start : held.first]
+        for page in [*(pool.hold(node) for node in passed if node in pool.attached), *held.pages]:
+            pool.release(page)
+
+    def _pages_before(self, count: int) -> range:
+        """The pages that a hit of so many pages needs."""
+        return range(self._first_page(count * self._page_size), count)
 
     def _first_page(self, token: int) -> int:
         """The first page that the token at this index attends to."""

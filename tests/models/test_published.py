@@ -128,6 +128,11 @@ def test_a_recipe_takes_exactly_the_published_tensors(shared, tmp_path, name):
     assert audit(checkpoint, shapes, additions=drafts) == sum(taken.values()) + twice
 
 
+def test_experts_weigh_the_same_without_files_as_one_by_one(shared, tmp_path):
+    checkpoint, shapes = gather(shared, KIMI, tmp_path), listed_tensors(tmp_path)
+    assert audit(checkpoint, None, "int4") == audit(checkpoint, shapes, "int4")
+
+
 def test_glm_4_6v_takes_its_predecessors_tensors(shared, tmp_path):
     """No list of its own is on record, and its sizes are GLM-4.5V's."""
     checkpoint, shapes = gather(shared, "GLM-4.6V", tmp_path), listed_tensors(tmp_path)

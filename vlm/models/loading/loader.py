@@ -90,7 +90,9 @@ def outline(
 
     Raises LoadError unless the recipe takes exactly the `stored` names and shapes.
     """
-    source, fp8 = Audit(stored), quantization in ("fp8", "fp8-all")
+    # Without files, experts may as well be fused: one by one, they can be 70,000 matrices.
+    scheme, fp8 = scheme_of(checkpoint), quantization in ("fp8", "fp8-all")
+    source = Audit(stored, fused=stored is None and not (scheme and scheme.named))
     packed = _packing(checkpoint, source, quantization, random=stored is None)
     backend = Backend(torch.device("meta"), torch.float32)
     backend.mesh = mesh

@@ -134,10 +134,15 @@ class RandomTensors(_Listing):
 class Audit(_Listing):
     """Notes what a recipe asks for, and checks it against `stored` if there is a checkpoint."""
 
-    def __init__(self, stored: Shapes | None) -> None:
+    def __init__(self, stored: Shapes | None, fused: bool = False) -> None:
+        """With `fused` it claims to have each layer's experts as two tensors, of unknown sizes."""
         super().__init__(stored or {})
-        self._stored = stored
+        self._stored, self._fused = stored, fused
         self.taken: Counter[str] = Counter()  # values, by name
+
+    def shape(self, name: str) -> tuple[int, ...] | None:
+        fused = self._fused and name.endswith(".experts.gate_up_proj")
+        return (0, 0, 0) if fused else super().shape(name)
 
     def read(self, name: str, shape: tuple[int, ...], backend: Backend, index: Index) -> Tensor:
         if self._stored is not None:

@@ -5,6 +5,7 @@ from typing import Literal
 
 import numpy as np
 from msgspec import Struct
+from msgspec.structs import replace
 
 Modality = Literal["image", "video", "audio"]
 
@@ -32,6 +33,21 @@ class MediaItem(Struct, frozen=True, eq=False):
     def key(self) -> int:
         """Stands for the item in cache keys. It is negative, so no token id equals it."""
         return -1 - (int.from_bytes(self.digest[:8]) >> 1)
+
+    def cut(self, first: int, end: int) -> "MediaItem":
+        """Returns a run of its slices, which has data only if all their frames are decoded."""
+        (slices, rows, columns), data = self.grid, self.data
+        if data is not None:
+            frames = max(len(data), len(self.times)) // slices  # `times` has those to come too
+            data = data[first * frames : end * frames] if len(data) >= end * frames else None
+        timed = len(self.times) // slices
+        return replace(
+            self,
+            grid=(end - first, rows, columns),
+            tokens=(end - first) * (self.tokens // slices),
+            times=self.times[first * timed : end * timed],
+            data=data,
+        )
 
 
 class Span(Struct, frozen=True):

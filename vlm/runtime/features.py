@@ -5,7 +5,6 @@ from typing import Any
 
 import msgspec
 import torch
-from msgspec.structs import replace
 from torch import Tensor
 
 from vlm.backends import Backend
@@ -115,14 +114,7 @@ class Features:
 
     def _pieces(self, item: MediaItem) -> Iterator[Piece]:
         """Spread a long item over passes and ranks. A rank that gets none of it has no data."""
-        slices, rows, columns = item.grid
-        tokens, data = item.tokens // slices, item.data
-        step = max(1, min(self._batch_tokens // tokens, -(-slices // self._backend.group.size)))
+        slices, ranks = item.grid[0], self._backend.group.size
+        step = max(1, min(self._batch_tokens // (item.tokens // slices), -(-slices // ranks)))
         for first in range(0, slices, step):
-            count = min(step, slices - first)
-            if item.data is not None:
-                frames = len(item.data) // slices
-                data = item.data[first * frames : (first + count) * frames]
-            frames = len(item.times) // slices
-            times, grid = item.times[first * frames :][: count * frames], (count, rows, columns)
-            yield first, replace(item, grid=grid, tokens=count * tokens, times=times, data=data)
+            yield first, item.cut(first, min(first + step, slices))

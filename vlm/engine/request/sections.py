@@ -1,6 +1,7 @@
 """Cuts a long video's item into sections, so that the first can run while the rest are decoded."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import accumulate, chain, pairwise
 
 from msgspec.structs import replace
 
@@ -40,38 +41,25 @@ class Sections:
 
     def prompt(self, filled: Mapping[bytes, MediaItem]) -> Prompt:
         """The prompt, with the data of `filled`. A video may so far have only its first frames."""
-        items, spans = list[MediaItem](), list[Span]()
-        starts: list[list[tuple[int, int, int]]] = []  # each section's index, first row and end
-        for whole in self._prompt.items:
-            starts.append([])
-            row = 0
-            for section in self._cut(filled.get(whole.digest, whole)):
-                starts[-1].append((len(items), row, row := row + section.tokens))
-                items.append(section)
+        sections = [[*self._cut(filled.get(x.digest, x))] for x in self._prompt.items]
+        spans = tuple(self._spans(sections)) if self else self._prompt.spans
+        return replace(self._prompt, items=tuple(chain(*sections)), spans=spans)
+
+    def _spans(self, sections: list[list[MediaItem]]) -> Iterator[Span]:
+        """The prompt's spans, parted where each item's sections meet."""
+        offsets = [0, *accumulate(map(len, sections))]
+        rows = [[0, *accumulate(each.tokens for each in own)] for own in sections]
         for span in self._prompt.spans:
-            for index, first, end in starts[span.item]:
+            for index, (first, end) in enumerate(pairwise(rows[span.item]), offsets[span.item]):
                 top, bottom = max(first, span.first_row), min(end, span.first_row + span.length)
                 if top < bottom:
                     start = span.start + top - span.first_row
-                    spans.append(Span(start, bottom - top, index, top - first, span.two_way))
-        return replace(self._prompt, items=tuple(items), spans=tuple(spans))
+                    yield Span(start, bottom - top, index, top - first, span.two_way)
 
     def _cut(self, item: MediaItem) -> Iterator[MediaItem]:
-        if not (bounds := self._bounds.get(item.digest)):
-            short = item.data is not None and len(item.data) < len(item.times)
-            yield replace(item, data=None) if short else item
-            return
-        (slices, rows, columns), data = item.grid, item.data
-        for digest, first, end in zip(self.digests(item.digest), bounds, bounds[1:], strict=False):
-            frames = slice(first * len(item.times) // slices, end * len(item.times) // slices)
-            yield replace(
-                item,
-                digest=digest,
-                grid=(end - first, rows, columns),
-                tokens=(end - first) * item.tokens // slices,
-                times=item.times[frames],
-                data=data[frames] if data is not None and len(data) >= frames.stop else None,
-            )
+        bounds = self._bounds.get(item.digest, [0, item.grid[0]])
+        for digest, (first, end) in zip(self.digests(item.digest), pairwise(bounds), strict=True):
+            yield replace(item.cut(first, end), digest=digest)
 
 
 def leading(prompt: Prompt, held: Callable[[bytes], bool]) -> Prompt | None:

@@ -7,11 +7,11 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from tests.models.test_adapters import EXPERTS, check, rig_of
 from tests.models.test_backbones import changed, expected, logits_of
-from tests.models.test_published import listed_tensors
 from tests.support.adapters import Tuned, tune
 from tests.support.backbones import rewrite, write_backbone
-from tests.support.pictures import user
+from tests.support.published import listed_tensors
 from tests.support.rig import Rig
+from tests.support.rounding import check_rounding_on_gpu
 from vlm import LoadError
 from vlm.backends import Backend
 from vlm.backends.group import Group
@@ -110,16 +110,6 @@ def test_the_published_config_takes_exactly_the_published_tensors(shared):
 
 @pytest.mark.gpu
 def test_mxfp4_on_the_gpu_in_graphs(tmp_path, monkeypatch):
-    def logits(*where):
-        rig = Rig(folder, *where, max_running=8, kv_tokens=2048, step_tokens=100)
-        texts = ["The quick brown fox? " * 20, *"abcdefg"]
-        jobs = [rig.prepare([user(text)], logit_bias={70: 100}) for text in texts]
-        return torch.cat([result.logits for result in rig.run(jobs[0]) + rig.run(*jobs)])
-
     folder = write_pair(tmp_path, head_dim=64, num_attention_heads=16)[1]
-    exact, ours = logits(), logits("cuda", "bfloat16")
-    plain = Backend(torch.device("cuda:0"), torch.bfloat16)
-    monkeypatch.setattr("vlm.runtime.worker.open_backend", lambda *_: plain)
-    rounding = (logits("cuda") - exact).norm(dim=1).median()
-    errors = (ours - exact).norm(dim=1)
-    assert max(errors[:8].median(), errors[8:].median()) < 2 * rounding  # alone, and in a batch
+    texts = ["The quick brown fox? " * 20, *"abcdefg"]
+    check_rounding_on_gpu(folder, texts, monkeypatch, max_running=8, kv_tokens=2048)

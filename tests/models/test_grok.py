@@ -10,6 +10,7 @@ from tests.support.grok import CONFIG, assembled_oracle, tensor_shapes, write_gr
 from tests.support.oracle import hf_greedy
 from tests.support.pictures import user
 from tests.support.rig import Rig
+from tests.support.rounding import check_rounding_on_gpu
 from vlm import LoadError
 from vlm.backends import Backend
 from vlm.backends.group import Group
@@ -142,16 +143,6 @@ def test_the_doctor_plans_the_published_sizes_on_eight_cards(tmp_path):
 
 @pytest.mark.gpu
 def test_on_the_gpu_in_graphs(tmp_path, monkeypatch):
-    def logits(*where):
-        rig = Rig(folder, *where, max_running=4, kv_tokens=1024, step_tokens=100)
-        texts = [TEXTS[0] * 9, *TEXTS]
-        jobs = [rig.prepare([user(text)], logit_bias={70: 100}) for text in texts]
-        return torch.cat([result.logits for result in rig.run(jobs[0]) + rig.run(*jobs)])
-
     folder = write_grok(tmp_path, head_dim=128, attn_temperature_len=8)
-    exact, ours = logits(), logits("cuda", "bfloat16")
-    plain = Backend(torch.device("cuda:0"), torch.bfloat16)
-    monkeypatch.setattr("vlm.runtime.worker.open_backend", lambda *_: plain)
-    rounding = (logits("cuda") - exact).norm(dim=1).median()
-    errors = (ours - exact).norm(dim=1)
-    assert max(errors[:8].median(), errors[8:].median()) < 2 * rounding  # alone, and in a batch
+    texts = [TEXTS[0] * 9, *TEXTS]
+    check_rounding_on_gpu(folder, texts, monkeypatch, max_running=4, kv_tokens=1024)

@@ -8,11 +8,11 @@ import pytest
 import torch
 from einops import rearrange
 
-from tests.models.test_published import listed_tensors, rendered
 from tests.support.backbones import rewrite, write_backbone
 from tests.support.checkpoints import write_json
 from tests.support.parity import film
 from tests.support.pictures import scene, user
+from tests.support.published import listed_tensors, rendered
 from tests.support.rig import Rig
 from vlm.checkpoint import Checkpoint
 from vlm.engine.frontend import Frontend

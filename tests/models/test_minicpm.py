@@ -16,12 +16,12 @@ from torch import nn
 from transformers.models.idefics2.modeling_idefics2 import Idefics2VisionTransformer
 from transformers.models.whisper.modeling_whisper import WhisperEncoder
 
-from tests.models.test_published import rendered
 from tests.support.assembled import check_pieces, filled, language_model, same_pixels
 from tests.support.checkpoints import write_json, write_stand_in_tokenizer
 from tests.support.families import sound
 from tests.support.parity import RATE, decoded, film
 from tests.support.pictures import scene, user
+from tests.support.published import rendered
 from tests.support.remote_code import write_minicpm_o
 from tests.support.rig import Rig
 from tests.support.tiny import COLOURS, TEXT

@@ -10,11 +10,11 @@ import torch
 import transformers
 from einops import rearrange
 
-from tests.models.test_published import listed_tensors
 from tests.support.checkpoints import write_json
 from tests.support.ocr import BOS, MARKUP, WRITERS, oracle_and_processor
 from tests.support.oracle import hf_greedy, hf_inputs
 from tests.support.pictures import page, scene, user
+from tests.support.published import listed_tensors
 from tests.support.rig import Rig
 from vlm import InvalidInput, LoadError
 from vlm.checkpoint import Checkpoint

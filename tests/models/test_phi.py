@@ -7,10 +7,10 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from tests.models.test_published import listed_tensors, rendered
 from tests.support.backbones import write_backbone
 from tests.support.checkpoints import write_stand_in_tokenizer
 from tests.support.pictures import user
+from tests.support.published import listed_tensors, rendered
 from tests.support.rig import Rig
 from vlm.checkpoint import Checkpoint
 from vlm.engine.frontend import Frontend

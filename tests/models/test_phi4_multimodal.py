@@ -12,13 +12,13 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from tests.models.test_published import listed_tensors, rendered
 from tests.support.assembled import same_pixels
 from tests.support.checkpoints import write_json, write_stand_in_tokenizer
 from tests.support.families import sound
 from tests.support.oracle import hf_greedy
 from tests.support.parity import RATE, decoded, film, sources_of
 from tests.support.pictures import page, scene, user
+from tests.support.published import listed_tensors, rendered
 from tests.support.remote_code import write_phi4mm
 from tests.support.rig import Rig
 from vlm.checkpoint import Checkpoint

@@ -13,11 +13,11 @@ from PIL import Image
 from torch import nn
 from transformers.models.got_ocr2.image_processing_got_ocr2 import get_optimal_tiled_canvas
 
-from tests.models.test_published import rendered
 from tests.support.assembled import check_pieces, filled, language_model, same_pixels
 from tests.support.checkpoints import write_json, write_stand_in_tokenizer, write_tokenizer
 from tests.support.parity import RATE, decoded, film
 from tests.support.pictures import scene, user
+from tests.support.published import rendered
 from tests.support.remote_code import WRITERS, write_nvila
 from tests.support.rig import Rig
 from tests.support.tiny import COLOURS, TEXT

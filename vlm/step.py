@@ -36,11 +36,8 @@ class History(Struct, frozen=True, eq=False):
 class GrammarMatcher(Protocol):
     """Keeps one sequence within its grammar. It is false once it has nothing left to enforce."""
 
-    def prefetch(self, batch: Sequence[Self]) -> None:
-        """Do the work of `masks` for a whole batch at once, where that is quicker."""
-
-    def masks(self, drafts: list[int]) -> list[bytes]:
-        """List a bit mask of the tokens that may come next, and then one after each draft."""
+    def batch_masks(self, batch: Sequence[tuple[Self, list[int]]]) -> np.ndarray:
+        """Stack bit masks: for each matcher, of its next token, and then one after each draft."""
 
     def advance(self, tokens: list[int]) -> str | None:
         """Take sampled tokens. Returns why the grammar cannot go on, if it cannot."""

@@ -149,19 +149,20 @@ def test_answers_fit_their_schema(walker, name):
 
 
 def test_masks_made_for_a_whole_batch_are_those_made_alone(walker):
-    grammars = [
-        write_grammar(("json", schema), ReplyFormat(), False, "response_format")
-        for schema in [*SCHEMAS.values(), *[{"type": "boolean"}] * 9]  # these soon end
-    ]
-    batch, alone = ([walker.matchers.start(each) for each in grammars] for _ in range(2))
-    thinker, chance = walker.matchers.start(None, ThinkingBudget(9, *THINK)), random.Random(0)
-    for step in range(40):
-        if step % 3:  # a mask must not outlive its step
-            thinker.prefetch([thinker, *batch])
-        for ours, twin in zip(batch, alone, strict=True):
-            token = int(chance.choice(walker.allowed(twin.masks([])[0])))
-            assert ours.masks([token]) == twin.masks([token])
-            assert ours.advance([token]) is twin.advance([token]) is None
+    schemas = [*SCHEMAS.values(), {"type": "boolean"}, {"type": "integer"}]
+    grammars = [write_grammar(("json", x), ReplyFormat(), False, "format") for x in schemas]
+    batch, chance = [*map(walker.matchers.start, grammars)], random.Random(0)
+    assert batch[-1].advance(walker.tokenizer.encode("1" * 20)) is None  # it must end now
+    for grammar in (None, 'start: thought "!"\nthought[lazy]: /.*/ "</think>"'):
+        batch.append(walker.matchers.start(grammar, ThinkingBudget(2, *THINK)))
+        assert batch[-1].advance([walker.ids["<think>"]]) is None
+    for _ in range(30):
+        tokens = [int(chance.choice(walker.allowed(each.masks([])[0]))) for each in batch]
+        drafts = [[token] * (chance.random() < 0.2) for token in tokens]
+        pairs = list(zip(batch, drafts, strict=True))
+        alone = [mask for each, own in pairs for mask in each.masks(own)]
+        assert [row.tobytes() for row in batch[0].batch_masks(pairs)] == alone
+        assert not any(each.advance([x]) for each, x in zip(batch, tokens, strict=True))
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,6 @@ from vlm.processors.prompt.tokenizer import Tokenizer, any_of
 from vlm.runtime.thinking import Thinking
 
 _MOST_DIGITS = 20  # in a row, in a JSON number: more than a double or a 64-bit integer holds
-_FEW_MASKS = 8  # so many are computed before other threads would wake
 
 
 class Matcher:
@@ -30,15 +29,20 @@ class Matcher:
     def __bool__(self) -> bool:
         return bool(self._grammar or self._thinking)
 
-    def prefetch(self, batch: Sequence["Matcher"]) -> None:
-        """Computes the next mask of every grammar in the batch at once, on several cores."""
-        grammars = [each._grammar for each in batch if each._grammar]
-        if len(grammars) > _FEW_MASKS:
-            masks = np.empty((len(grammars), len(self._vocabulary.everything) // 4), np.int32)
-            rows = [(each.matcher, row) for row, each in enumerate(grammars)]
-            fill_next_token_bitmask_par(_threads(), rows, masks)
-            for each, mask in zip(grammars, masks, strict=True):
-                each.prefetched = mask.tobytes()
+    def batch_masks(self, batch: Sequence[tuple["Matcher", list[int]]]) -> np.ndarray:
+        """Stacks each matcher's `masks` for its drafts. The array lasts until the next call."""
+        table = self._vocabulary.table(sum(1 + len(drafts) for _, drafts in batch))
+        plain, row = list[tuple[LLMatcher, int]](), 0  # where llguidance's mask stands as it is
+        for matcher, drafts in batch:
+            grammar = matcher._grammar
+            if grammar and not (drafts or grammar.in_long_number or matcher._forced is not None):
+                plain.append((grammar.matcher, row))
+            else:
+                table[row : row + 1 + len(drafts)] = [*map(memoryview, matcher.masks(drafts))]
+            row += 1 + len(drafts)
+        if plain:
+            fill_next_token_bitmask_par(_threads(), plain, table.view(np.int32))
+        return table
 
     def masks(self, drafts: list[int]) -> list[bytes]:
         """Returns a bit for each token that may come next, and then the same after each draft."""
@@ -59,9 +63,13 @@ class Matcher:
                 self._thinking = self._thinking.after(token, self._vocabulary.shown(token))
         return self._grammar.advance(tokens) if self._grammar else None
 
+    @property
+    def _forced(self) -> int | None:
+        return self._thinking.forced if self._thinking else None
+
     def _mask(self) -> bytes:
         mask = self._grammar.mask() if self._grammar else self._vocabulary.everything
-        forced = self._thinking.forced if self._thinking else None
+        forced = self._forced
         if forced is not None and _allows(mask, forced):  # a grammar ends a character first
             return (1 << forced).to_bytes(len(mask), "little")
         return mask
@@ -73,22 +81,24 @@ class _Grammar:
     def __init__(self, matcher: LLMatcher, vocabulary: "_Vocabulary", is_json: bool) -> None:
         self.matcher, self._vocabulary, self._is_json = matcher, vocabulary, is_json
         self._digits = 0
-        self.prefetched: bytes | None = None  # llguidance's mask for the next token
 
     def fork(self) -> "_Grammar":
         other = copy.copy(self)
         other.matcher = self.matcher.deep_copy()
         return other
 
+    @property
+    def in_long_number(self) -> bool:
+        return self._digits >= _MOST_DIGITS
+
     def mask(self) -> bytes:
-        mask, words = self.prefetched or self.matcher.compute_bitmask(), self._vocabulary
-        if self._digits >= _MOST_DIGITS and self._number_may_end():
+        mask, words = self.matcher.compute_bitmask(), self._vocabulary
+        if self.in_long_number and self._number_may_end():
             others = int.from_bytes(mask, "little") & ~words.numerals
             return others.to_bytes(len(mask), "little") if others else mask
         return mask
 
     def advance(self, tokens: list[int]) -> str | None:
-        self.prefetched = None
         if self._is_json:
             for raw in (self._vocabulary.tokens[token] for token in tokens):
                 self._digits = self._digits + len(raw) if raw.isdigit() else 0
@@ -151,6 +161,13 @@ class _Vocabulary:
         self.everything = b"\xff" * 4 * -(-vocab_size // 32)  # a mask, in 32-bit words
         self.numerals = sum(1 << i for i, raw in enumerate(self.tokens) if raw.isdigit())  # a mask
         self._bytes = {raw[0]: i for i, raw in enumerate(self.tokens) if len(raw) == 1}
+        self._table = np.empty((0, len(self.everything)), np.uint8)
+
+    def table(self, rows: int) -> np.ndarray:
+        """Room for so many masks. Fresh memory would cost more than computing them."""
+        if rows > len(self._table):
+            self._table = np.empty((2 * rows, len(self.everything)), np.uint8)
+        return self._table[:rows]
 
     def shown(self, token: int) -> bytes:
         return b"" if token in self._hidden else self.tokens[token]

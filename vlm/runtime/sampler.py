@@ -68,6 +68,14 @@ class _Before:
     drafts: Tensor
 
 
+@dataclass(frozen=True)
+class _Masks:
+    """The tokens that grammars allow."""
+
+    places: dict[int, int]  # from a row of logits to its row of `bits`
+    bits: np.ndarray
+
+
 class Sampler:
     """Applies bias, penalties and grammar masks to logits, and then draws a token from each row."""
 
@@ -142,7 +150,7 @@ class Sampler:
         rows: list[Row],
         counts: Tensor,
         counts_rows: dict[int, int],
-        masks: dict[int, bytes],
+        masks: _Masks | None,
     ) -> tuple[Tensor, Tensor]:
         """Return each row's token, and its best score."""
         upload, vocab_size = self._backend.upload, logits.shape[1]
@@ -155,10 +163,7 @@ class Sampler:
         ):
             best, tokens = logits.max(-1)  # the best is NaN if any is
             return tokens, best
-        packed, mask_rows = None, {row: i for i, row in enumerate(masks)}
-        if masks:
-            packed = upload(np.frombuffer(bytearray().join(masks.values()), np.uint8))
-            packed = packed.view(len(masks), -1)
+        packed, mask_rows = (upload(masks.bits), masks.places) if masks else (None, {})
         draws = [
             _draw(row, vocab_size, counts_rows.get(i, -1), mask_rows.get(i, -1))
             for i, row in enumerate(rows)
@@ -199,18 +204,19 @@ def _biases(rows: list[Row], width: int) -> dict[int, float]:
     return biases
 
 
-def _masks(chunks: list[Chunk], drafts: Download | None) -> dict[int, bytes]:
-    """By row. Drafts are made before the step's forward pass, so they are not long in coming."""
-    masks, row = dict[int, bytes](), 0
-    if matchers := [chunk.matcher for chunk in chunks if chunk.matcher]:
-        matchers[0].prefetch(matchers)
+def _masks(chunks: list[Chunk], drafts: Download | None) -> _Masks | None:
+    """Drafts are made before the step's forward pass, so they are not long in coming."""
+    batch, rows, row = [], list[int](), 0
     for chunk in chunks:
-        count = chunk.drafted if drafts else 0
+        end = row + 1 + (chunk.drafted if drafts else 0)
         if chunk.matcher:
-            own = drafts.wait()[0][row + 1 : row + 1 + count].tolist() if drafts else []
-            masks.update(enumerate(chunk.matcher.masks(own), row))
-        row += 1 + count
-    return masks
+            own = drafts.wait()[0][row + 1 : end].tolist() if drafts else []
+            batch.append((chunk.matcher, own))
+            rows += range(row, end)
+        row = end
+    if not batch:
+        return None
+    return _Masks({row: i for i, row in enumerate(rows)}, batch[0][0].batch_masks(batch))
 
 
 def _draw(row: Row, vocab_size: int, counts_row: int, mask_row: int) -> Draw:

@@ -15,8 +15,10 @@ import sys
 import time
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from contextlib import ExitStack, closing, suppress
 from threading import Thread
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
@@ -26,7 +28,6 @@ from vlm.config import engine_config, parse_bytes
 from vlm.engine.engine import Engine
 from vlm.engine.transport.cluster import join
 from vlm.host import total_memory
-from vlm_api.app import create_app
 from vlm_api.cli import spelling, vllm_flags
 from vlm_api.cli.flags import (
     add_client_flags,
@@ -38,10 +39,11 @@ from vlm_api.cli.flags import (
     named_model,
 )
 from vlm_api.cli.storage_flags import add_storage_flags, open_storage
-from vlm_api.server.http import Server
 from vlm_api.server.queue import Queue
-from vlm_api.server.replicas import Replicas
 from vlm_ui.mount import WebChat
+
+if TYPE_CHECKING:
+    from vlm_api.server.replicas import Replicas
 
 log = logging.getLogger("vlm")
 
@@ -146,9 +148,16 @@ def _serve(flags: Namespace, stack: ExitStack) -> int:
         if placement.config.ray and placement.replicas == 1:  # only its ranks are elsewhere
             own = Engine(placement.config, policy)
         else:
+            from vlm_api.server.replicas import Replicas
+
             replicas = Replicas(placement, own.policy, queue, flags.aliases)
+    engine = stack.enter_context(closing(replicas or own))
+    started = _in_background(engine.start)
+    from vlm_api.app import create_app  # FastAPI takes a second to import, so the model loads first
+    from vlm_api.server.http import Server
+
     address, port = listener.getsockname()[:2]
-    is_local, engine = ipaddress.ip_address(address).is_loopback, replicas or own
+    is_local = ipaddress.ip_address(address).is_loopback
     hosts = {name.lower() for name in (flags.host, *flags.allow_host)}
     guarded = hosts if is_local and not keys else None
     app = create_app(
@@ -170,7 +179,9 @@ def _serve(flags: Namespace, stack: ExitStack) -> int:
 
     def supervise() -> None:
         try:
-            _keep_running(engine, ready)
+            started.result()
+            ready()
+            _keep_running(engine)
         except Exception as error:
             failures.extend([] if server.should_exit else [error])
             server.should_exit = True
@@ -183,13 +194,25 @@ def _serve(flags: Namespace, stack: ExitStack) -> int:
             raise failures[0]
     finally:
         chat.close()
-        engine.close()
     return 0
 
 
-def _keep_running(engine: Engine | Replicas, ready: Callable[[], None]) -> None:
-    engine.start()
-    ready()
+def _in_background(work: Callable[[], None]) -> Future[None]:
+    """Unlike an executor's thread, this one does not keep the process from ending."""
+    outcome = Future[None]()
+
+    def run() -> None:
+        try:
+            work()
+            outcome.set_result(None)
+        except Exception as error:
+            outcome.set_exception(error)
+
+    Thread(target=run, name="vlm-start", daemon=True).start()
+    return outcome
+
+
+def _keep_running(engine: "Engine | Replicas") -> None:
     while cause := engine.wait_for_failure():
         log.error("%s; starting another", cause)
         for pause in _PAUSES:

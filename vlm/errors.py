@@ -12,6 +12,11 @@ def format_path(path: FieldPath) -> str:
     return "".join(steps).removeprefix(".")
 
 
+def first_line(error: Exception) -> str:
+    """Returns the start of a library's error, to stand inside a message of one line."""
+    return str(error).strip().partition("\n")[0][:200] or type(error).__name__
+
+
 class VLMError(Exception):
     """The base of the errors below."""
 

@@ -68,7 +68,9 @@ def test_activations_and_gates(fast, name):
 
 
 @pytest.mark.parametrize("operation", ["linear", "gated_linear"])
-@pytest.mark.parametrize(("inputs", "outputs", "biased"), [(1100, 38, True), (64, 16, False)])
+@pytest.mark.parametrize(
+    ("inputs", "outputs", "biased"), [(1100, 38, True), (64, 16, False), (8200, 6, True)]
+)
 def test_a_single_row(fast, operation, inputs, outputs, biased):
     x, weight = random(1, inputs), random(outputs, inputs) * inputs**-0.5
     bias = random(outputs) if biased else None
@@ -118,6 +120,8 @@ def test_rotate_and_store(fast, heads, kv_heads, dim, half, pairwise, normed):
     cache = random(2, 3, 4, kv_heads, dim) if kv_heads else None
     norm = HeadNorm(wide(random(normed, dim)), 0.1) if normed else None
     turns, slots = angles(5, half, pairwise), torch.tensor([9, 2, 3, 11, 0], device=DEVICE)
+    if not pairwise:
+        turns = replace(turns, query_gains=1 + torch.rand(5, 1, 1, device=DEVICE))
     expected_cache = wide(cache)
     expected = reference.rotate_and_store(wide(qkv), turns, expected_cache, slots, norm)
     assert_close(fast.rotate_and_store(qkv, turns, cache, slots, norm), expected)
@@ -141,6 +145,15 @@ def test_packed_attention(fast, lengths, dim, rotary):
     turns = rotary and angles(len(qkv), dim // 2, rotary == "pairs")
     expected = reference.packed_attention(lengths)(wide(qkv), turns)
     assert_close(fast.packed_attention(lengths)(qkv, turns), expected)
+
+
+def test_a_long_attention_pauses_between_its_launches(fast, monkeypatch):
+    monkeypatch.setattr("vlm.backends.cuda.kernels.packed._PAIRS", 50_000)
+    lengths, qkv, pauses = np.array([300, 70]), random(370, 3, 1, 16), []
+    expected = reference.packed_attention(lengths)(wide(qkv), None)
+    with fast.pausing(pauses.append):
+        assert_close(fast.packed_attention(lengths)(qkv, None), expected)
+    assert pauses == [370]
 
 
 def test_clamps(fast):

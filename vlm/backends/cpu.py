@@ -106,7 +106,7 @@ class CpuBackend(Backend):
         q, kv = qkv.split_with_sizes([heads - 2 * kv_heads, 2 * kv_heads], 1)
         kv = kv.view(-1, 2, kv_heads * dim).transpose(0, 1)
         cache.view(2, -1, kv_heads * dim).index_copy_(1, slots, kv)
-        return q
+        return q if angles.query_gains is None else q.mul_(angles.query_gains)
 
     def paged_attention(
         self, shape: AttentionShape, page_size: int, fixed: tuple[int, int] | None = None

@@ -13,6 +13,7 @@ from PIL import Image
 from torch import Tensor
 
 from vlm.backends import Backend
+from vlm.errors import first_line
 from vlm.wire import Photo
 
 log = logging.getLogger("vlm")
@@ -69,8 +70,7 @@ def photo_decoder(backend: Backend) -> PhotoDecoder | None:
     try:
         from torchcodec.decoders import decode_jpeg
     except (ImportError, OSError, RuntimeError) as error:  # also a build for another CUDA
-        cause = str(error).strip().partition("\n")[0][:200]
-        log.info("photos are decoded on the CPU, for want of torchcodec (%s)", cause)
+        log.info("photos are decoded on the CPU, for want of torchcodec (%s)", first_line(error))
         return None
     return PhotoDecoder(backend, partial(decode_jpeg, device=backend.device))
 

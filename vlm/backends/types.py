@@ -27,7 +27,7 @@ class Angles:
     cos: Tensor  # float32 [rows, frequencies]
     sin: Tensor
     pairwise: bool = False  # adjacent values turn together, and not one from each half
-    query_gains: Tensor | None = None  # [rows, 1, 1]; no kernel reads it, the layer applies it
+    query_gains: Tensor | None = None  # float32 [rows, 1, 1]: `rotate_and_store` scales queries
 
 
 class AttendPacked(Protocol):

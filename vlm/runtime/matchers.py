@@ -38,7 +38,8 @@ class Matcher:
             if grammar and not (drafts or grammar.in_long_number or matcher._forced is not None):
                 plain.append((grammar.matcher, row))
             else:
-                table[row : row + 1 + len(drafts)] = [*map(memoryview, matcher.masks(drafts))]
+                for place, mask in enumerate(matcher.masks(drafts), row):
+                    table[place] = np.frombuffer(mask, np.uint8)
             row += 1 + len(drafts)
         if plain:
             fill_next_token_bitmask_par(_threads(), plain, table.view(np.int32))

@@ -2,6 +2,7 @@
 
 import dataclasses
 import gc
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from queue import SimpleQueue
@@ -15,6 +16,7 @@ from vlm.backends.mesh import SOLE, Mesh
 from vlm.checkpoint import Checkpoint
 from vlm.config import EngineConfig
 from vlm.errors import LoadError
+from vlm.llm.batch import KVGroup
 from vlm.models.loading.adapters import PeftAdapter
 from vlm.models.loading.loader import Additions, build, outline, smaller_choices, still_to_do
 from vlm.models.loading.sources import RandomTensors, StoredTensors
@@ -82,7 +84,11 @@ def load_model(
     if config.max_memory:
         backend.limit_memory(config.max_memory)
     torch.manual_seed(0)
-    model = build(checkpoint, stored or RandomTensors(), backend, additions, config.quantization)
+    kept = [x.shape for x in whole.decoder.cached_layers.values() if isinstance(x, KVGroup)]
+    with ThreadPoolExecutor(1) as aside:  # if it fails, the first real use fails too, and reports
+        aside.submit(backend.prepare, whole.decoder.config.vocab_size, kept)
+        source = stored or RandomTensors()
+        model = build(checkpoint, source, backend, additions, config.quantization)
     if stored:
         stored.close()
     if load.unprintable and model.decoder.is_last:

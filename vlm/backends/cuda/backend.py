@@ -3,9 +3,10 @@
 import logging
 import math
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
+from importlib import import_module
 from importlib.util import find_spec
 
 import numpy as np
@@ -51,6 +52,7 @@ from vlm.backends.types import (
     Rows,
     Scaled,
 )
+from vlm.errors import first_line
 
 log = logging.getLogger("vlm")
 
@@ -94,6 +96,13 @@ class CudaBackend(Backend):
         self._graph_pool, self._graph_stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
         self._side_stream = torch.cuda.Stream()
         self._flashinfer_works: dict[AttentionShape, bool] = {}
+
+    def prepare(self, vocab_size: int, shapes: Iterable[AttentionShape]) -> None:
+        if any(map(self._suits_flashinfer, shapes)):
+            import_module("flashinfer")
+        with torch.cuda.device(self.device):
+            counts = torch.zeros(1, vocab_size, dtype=torch.int32, device=self.device)
+            self.sample(counts.to(self.dtype), [Draw()], counts, None)
 
     def upload(self, array: np.ndarray, into: Tensor | None = None) -> Tensor:
         # Torch reuses a pinned block only once its copy is done, so each step owns its staging.
@@ -204,8 +213,8 @@ class CudaBackend(Backend):
     def sum_norm(
         self, x: Tensor, residual: Tensor | None, weight: Tensor, bias: Tensor | None, eps: float
     ) -> tuple[Tensor, Tensor]:
-        suits = bias is None and weight.dtype == x.dtype and len(x) <= flashinfer_sum.MOST_ROWS
-        if self._fused_sum and suits and residual is not None:
+        fits = bias is None and weight.dtype == x.dtype and len(x) <= flashinfer_sum.MOST_ROWS
+        if self._fused_sum and fits and residual is not None:
             return self._fused_sum(x, residual, weight, eps)
         return super().sum_norm(x, residual, weight, bias, eps)
 
@@ -308,7 +317,7 @@ class CudaBackend(Backend):
         return TritonDelta(shape, self.upload, fixed_rows)
 
     def packed_attention(self, lengths: np.ndarray) -> AttendPacked:
-        return Packed(lengths, self.upload)
+        return Packed(lengths, self.upload, self._offer_pause)
 
     def paged_attention(
         self, shape: AttentionShape, page_size: int, fixed: tuple[int, int] | None = None
@@ -340,14 +349,17 @@ class CudaBackend(Backend):
     def _workspace(self) -> Tensor:
         return torch.zeros(256 << 20, dtype=torch.uint8, device=self.device)
 
-    def _try_flashinfer(self, shape: AttentionShape, page_size: int) -> bool:
-        """Planning a batch is what makes it compile its kernels, the first time."""
+    def _suits_flashinfer(self, shape: AttentionShape) -> bool:
         wanted = os.environ.get("VLM_ATTENTION") != "triton" and not self.lean
         # Models with larger heads have few full layers, which would not repay minutes of compiling.
         known = (shape.head_dim, shape.latent) in ((128, 0), (576, 512))
         known &= not (shape.window or shape.has_extras)
         known &= self.cache_dtype != FP8  # Triton's kernels read that
-        if not (wanted and known and find_spec("flashinfer")):
+        return bool(wanted and known and find_spec("flashinfer"))
+
+    def _try_flashinfer(self, shape: AttentionShape, page_size: int) -> bool:
+        """Planning a batch is what makes it compile its kernels, the first time."""
+        if not self._suits_flashinfer(shape):
             return False
         rows, pages = FEW_ROWS + 1, FEW_ROWS // page_size + 1
         arrays = [0, rows], [0, pages], range(pages), [rows]
@@ -358,7 +370,7 @@ class CudaBackend(Backend):
                 PagedLayout(row_bounds, page_bounds, own, lengths, 0)
             )
         except Exception as error:  # no nvcc, a mismatched toolkit, a broken install
-            cause = str(error).strip().partition("\n")[0][:200]
+            cause = first_line(error)
             log.warning("FlashInfer does not work here (%s); attention runs in Triton", cause)
             if not any(self._flashinfer_works.values()):
                 vars(self).pop("_workspace", None)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from vlm.backends.group import Group
+from vlm.errors import first_line
 
 log = logging.getLogger("vlm")
 
@@ -112,7 +113,7 @@ def checked_kernel(group: Group, like: Tensor, plain: SumNorm) -> SumNorm | None
         try:
             stage()
         except Exception as error:
-            cause = str(error).strip().partition("\n")[0][:200] or type(error).__name__
+            cause = first_line(error)
         if failure := next(filter(None, group.exchange(cause.encode())), None):
             if not group.rank:
                 log.warning("FlashInfer's fused all-reduce is not used: %s", failure.decode())

@@ -1,6 +1,6 @@
 """The operations that layers are made of. A faster backend overrides those that it can beat."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -88,6 +88,9 @@ class Backend:
             raise LoadError(f"the {self.name} has no FP8; {flag} fp8 needs Ada, Hopper or later")
         self.fp8_weights, self.cache_dtype = weights, FP8 if cache else self.dtype
 
+    def prepare(self, vocab_size: int, shapes: Iterable[AttentionShape]) -> None:
+        """Import and compile ahead what such a model will need. It may run beside the loader."""
+
     # The device
 
     @property
@@ -170,7 +173,7 @@ class Backend:
 
     @contextmanager
     def pausing(self, pause: Callable[[int], None] | None) -> Iterator[None]:
-        """Within this, a `replayed` pass calls `pause(rows)` once in each of its layers."""
+        """Within this, a `replayed` pass calls `pause(rows)` in each layer, at least once."""
         outer, self._pause = self._pause, pause
         try:
             yield
@@ -178,11 +181,13 @@ class Backend:
             self._pause = outer
 
     def _pause_before(self, attend: Callable[..., Tensor], x: Tensor, *constants: object) -> Tensor:
-        pause = self._pause
-        assert pause is not None
-        with self.pausing(None):
-            pause(len(x))
+        self._offer_pause(len(x))
         return attend(x, *constants)
+
+    def _offer_pause(self, rows: int) -> None:
+        if pause := self._pause:
+            with self.pausing(None):
+                pause(rows)
 
     def start(self, work: Callable[[Tensor], Tensor], x: Tensor) -> Callable[[], Tensor]:
         """May run `work(x)` beside what follows. The caller must ask for the result, once."""
@@ -348,13 +353,13 @@ class Backend:
         """
         if norm is not None:
             self.norm_heads(qkv, norm.weight, norm.eps)
-        if cache is None:
-            return rotate(qkv, angles)
-        kv_heads = cache.shape[3]
-        turned = rotate(qkv[:, :-kv_heads], angles)
-        store(cache[0], slots, turned[:, -kv_heads:])
-        store(cache[1], slots, qkv[:, -kv_heads:])
-        return turned[:, :-kv_heads]
+        kv_heads = 0 if cache is None else cache.shape[3]
+        heads = qkv.shape[1] - 2 * kv_heads
+        queries, keys = rotate(qkv[:, : heads + kv_heads], angles).tensor_split([heads], 1)
+        if cache is not None:
+            store(cache[0], slots, keys)
+            store(cache[1], slots, qkv[:, -kv_heads:])
+        return queries if angles.query_gains is None else queries.mul_(angles.query_gains)
 
     def store_latent(
         self,

@@ -90,8 +90,7 @@ class Attention:
         cache = batch.caches[self.cache_layer][0] if config.kv_from is None else None
         slots = batch.window_slots if shape.window else batch.slots
         angles = batch.angles[config.rope]
-        queries = self._backend.rotate_and_store(qkv, angles, cache, slots, norm)
-        return queries if angles.query_gains is None else queries.mul_(angles.query_gains), gate
+        return self._backend.rotate_and_store(qkv, angles, cache, slots, norm), gate
 
     def _load_qkv(self, weights: Weights, inputs: int) -> Linear:
         """Fuse this rank's projections into one: queries, keys, values and then any gate."""

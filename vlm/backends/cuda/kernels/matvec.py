@@ -9,6 +9,7 @@ from vlm.backends.cuda.kernels.activations import gated
 from vlm.backends.cuda.kernels.overlap import overlaps, wait_for_inputs
 
 FEW = 16  # the rows of one tile of the tensor cores
+_FEW_OUTPUTS = 256  # these leave cores idle, so a program reads its rows in one go
 _COLUMNS = {1024: 1024, 4096: 2048, 8192: 512, float("inf"): 1024}  # for one row, by most inputs
 
 
@@ -67,10 +68,12 @@ def _matvec(
     tl.store(out + token * OUTPUTS + index, result, (index < OUTPUTS) & (token < tokens))
 
 
-def tiling_for(tokens: int, inputs: int) -> tuple[int, int]:
+def tiling_for(tokens: int, outputs: int, inputs: int) -> tuple[int, int]:
     """The rows and columns of the weights that a program has in flight."""
     if tokens > 1:
         return FEW, 512
+    if outputs <= _FEW_OUTPUTS:
+        return 2, min(max(triton.next_power_of_2(inputs), 256), 8192)
     return 4, next(columns for most, columns in _COLUMNS.items() if inputs <= most)
 
 
@@ -88,11 +91,11 @@ def matvec(
     outputs = count // 2 if gate else count
     tokens, pairs = (len(x), 1) if experts is None else (1, experts.numel())
     out = x.new_empty(tokens * pairs, outputs, dtype=dtype)
-    rows, columns = tiling_for(tokens, inputs)
+    rows, columns = tiling_for(tokens, count * pairs, inputs)
     _matvec[(-(-count // rows), pairs)](
         *(x.contiguous(), weight, bias, out, experts, tokens, inputs, outputs),
         *(gate, limit, len(out) // len(x), 1 if tokens == 1 else FEW, rows, columns),
-        num_warps=columns // 256,
+        num_warps=min(columns // 256, 16),
         launch_pdl=overlaps(),
     )
     return out

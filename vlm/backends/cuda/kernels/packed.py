@@ -14,6 +14,7 @@ from vlm.backends.types import Angles
 
 _WINDOW = 64
 _KEYS = 64
+_PAIRS = 1 << 30  # of a query and a key, in one launch: about 12 ms on a large card
 
 
 @triton.jit
@@ -121,24 +122,35 @@ def row_blocks(lengths: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 class Packed:
-    """Attention within segments of these `lengths`, in both directions."""
+    """Attention within segments of these `lengths`, in both directions.
 
-    def __init__(self, lengths: np.ndarray, upload: Callable[[np.ndarray], Tensor]) -> None:
-        self._lengths, self._upload = lengths, upload
+    That of a huge picture takes several launches, and calls `pause(rows)` between them.
+    """
+
+    def __init__(
+        self,
+        lengths: np.ndarray,
+        upload: Callable[[np.ndarray], Tensor],
+        pause: Callable[[int], None],
+    ) -> None:
+        self._lengths, self._upload, self._pause = lengths, upload, pause
         self._prepared: tuple[object, ...] = None, None
 
     def __call__(self, qkv: Tensor, angles: Angles | None, out: Tensor | None = None) -> Tensor:
         rows, _, heads, dim = shape = qkv.shape
         qkv, out = qkv.contiguous(), qkv.new_empty(rows, heads, dim) if out is None else out
         if self._prepared[0] is not angles or self._prepared[1] != shape:
-            self._rotate, self._attend = self._prepare(qkv, angles)
+            self._rotate, self._parts = self._prepare(qkv, angles)
             self._prepared = angles, shape
         if self._rotate:
             self._rotate(qkv)
-        self._attend(qkv, out)
+        for index, attend in enumerate(self._parts):
+            if index:
+                self._pause(rows)
+            attend(qkv, out)
         return out
 
-    def _prepare(self, qkv: Tensor, angles: Angles | None) -> tuple[Launch | None, Launch]:
+    def _prepare(self, qkv: Tensor, angles: Angles | None) -> tuple[Launch | None, list[Launch]]:
         rows, _, heads, dim = qkv.shape
         lengths, height, scale = self._lengths, 64 if dim < 80 else 128, dim**-0.5 * LOG2_E
         owners, firsts = row_blocks(lengths, height)
@@ -148,15 +160,17 @@ class Packed:
         )
         if angles and lengths.max() <= _WINDOW and 2 * angles.cos.shape[1] == dim:
             given = blocks, angles.cos, angles.sin, scale, heads, dim, angles.pairwise, 16, _WINDOW
-            return None, Launch(_attend_window, (count * heads,), *given, num_warps=4)
+            return None, [Launch(_attend_window, (count * heads,), *given, num_warps=4)]
         main = 1 << (dim.bit_length() - 1)
         rest = _dot_width(dim - main) if dim > main else 0
-        attend = Launch(
-            *(_attend, (count, heads), blocks, scale, heads, dim, main, rest, height, _KEYS),
-            num_warps=height // 16,
-            num_stages=3,
-        )
-        return rotation(qkv.view(rows, -1, dim), heads, angles) if angles else None, attend
+        sizes = heads, dim, main, rest, height, _KEYS
+        launches = -(-int(np.square(lengths, dtype=np.int64).sum()) // _PAIRS)
+        # In fours, each part's address is aligned as the first's, so one compiled kernel serves.
+        parts = [
+            Launch(_attend, (len(x), heads), x, scale, *sizes, num_warps=height // 16, num_stages=3)
+            for x in blocks.split(4 * -(-count // (4 * launches)))
+        ]
+        return rotation(qkv.view(rows, -1, dim), heads, angles) if angles else None, parts
 
 
 def _dot_width(width: int) -> int:

@@ -33,6 +33,7 @@ def _rotate(
     values: tl.tensor,
     slots: tl.tensor,
     gains: tl.tensor,
+    query_gains: tl.tensor,
     eps: float,
     STRIDE: tl.constexpr,
     HEADS: tl.constexpr,
@@ -67,9 +68,15 @@ def _rotate(
         b *= factor * tl.load(gains + second, rotates & normed, 1.0)
         if 2 * HALF < DIM:
             x *= factor * tl.load(gains + column, rest & normed, 1.0)
-            tl.store(source + column, x, rest)
     elif 2 * HALF < DIM:
-        x = tl.load(source + column, rest & (head >= HEADS))
+        x = tl.load(source + column, rest).to(tl.float32)
+    if query_gains is not None:
+        factor = tl.where(head < HEADS, tl.load(query_gains + row), 1.0)
+        a, b = a * factor, b * factor
+        if 2 * HALF < DIM:
+            x *= factor
+    if 2 * HALF < DIM and (gains is not None or query_gains is not None):
+        tl.store(source + column, x, rest)
     a, b = a * c - b * s, b * c + a * s
     if keys is not None:
         is_key = head >= HEADS
@@ -107,7 +114,17 @@ def rotation(
     block_heads = min(2048 // block_dim, 16)
     return Launch(
         *(_rotate, (rows, -(-(total - kv_heads) // block_heads))),
-        *(angles.cos, angles.sin, keys, values, slots, gains, eps, qkv.stride(0)),
+        *(
+            angles.cos,
+            angles.sin,
+            keys,
+            values,
+            slots,
+            gains,
+            angles.query_gains,
+            eps,
+            qkv.stride(0),
+        ),
         *(total - 2 * kv_heads, kv_heads, normed, dim, half, angles.pairwise),
         *(block_heads, 1 << (half - 1).bit_length(), block_dim),
         launch_pdl=overlaps(),

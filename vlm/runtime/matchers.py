@@ -3,13 +3,12 @@
 import copy
 import re
 from collections.abc import Callable, Sequence
-from functools import cache, lru_cache
+from functools import lru_cache
 
 import numpy as np
 from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from llguidance.numpy import fill_next_token_bitmask_par
 
-from vlm import host
 from vlm.errors import InvalidInput
 from vlm.inputs import ThinkingBudget
 from vlm.processors.prompt.tokenizer import Tokenizer, any_of
@@ -42,7 +41,7 @@ class Matcher:
                     table[place] = np.frombuffer(mask, np.uint8)
             row += 1 + len(drafts)
         if plain:
-            fill_next_token_bitmask_par(_threads(), plain, table.view(np.int32))
+            fill_next_token_bitmask_par(self._vocabulary.executor, plain, table.view(np.int32))
         return table
 
     def masks(self, drafts: list[int]) -> list[bytes]:
@@ -162,6 +161,8 @@ class _Vocabulary:
         self.everything = b"\xff" * 4 * -(-vocab_size // 32)  # a mask, in 32-bit words
         self.numerals = sum(1 << i for i, raw in enumerate(self.tokens) if raw.isdigit())  # a mask
         self._bytes = {raw[0]: i for i, raw in enumerate(self.tokens) if len(raw) == 1}
+        # One thread is the fastest: a grammar's matchers share its lexer's cache, behind a lock.
+        self.executor = LLExecutor(1)
         self._table = np.empty((0, len(self.everything)), np.uint8)
 
     def table(self, rows: int) -> np.ndarray:
@@ -181,11 +182,6 @@ class _Vocabulary:
         if b"".join(self.tokens[i] for i in ids) != text.encode():  # the tokenizer normalises
             return [self._bytes[byte] for byte in text.encode()]
         return ids
-
-
-@cache
-def _threads() -> LLExecutor:
-    return LLExecutor(min(8, host.cores()))
 
 
 def _allows(mask: bytes, token: int) -> bool:

@@ -36,10 +36,6 @@ def ld(code, addresses):
     return list(np.frombuffer(read, np.int32).reshape(-1, 4).T)
 
 
-def prefetch(code, addresses):
-    return [np.zeros(addresses.shape, np.int32)]
-
-
 def mma(code, *operands):
     a0, a1, a2, a3, b0, b1 = (floats(x, code).float().view(-1, 8, 8) for x in operands[:6])
     halves = (a0 @ b0.mT + a2 @ b1.mT).view(-1, 2), (a1 @ b0.mT + a3 @ b1.mT).view(-1, 2)

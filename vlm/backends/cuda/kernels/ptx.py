@@ -37,12 +37,6 @@ def load(address: tl.tensor, ONCE: tl.constexpr) -> tuple[tl.tensor, ...]:
 
 
 @triton.jit
-def prefetch(address: tl.tensor) -> None:
-    """Starts to bring the line at each address into the L2 cache."""
-    tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [address], tl.int32, False, 1)
-
-
-@triton.jit
 def mma(a: tl.tuple, b: tl.tuple, c: tl.tuple, dtype: tl.constexpr) -> tuple[tl.tensor, ...]:
     """A warp's [16, 16] times [16, 8], plus `c`. Each tensor must have one element a thread.
 

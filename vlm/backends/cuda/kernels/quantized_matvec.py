@@ -3,6 +3,10 @@
 Triton's own matmul would pass the unpacked weights through shared memory. So this kernel is written
 for single threads: each loads *pieces* of 16 bytes, unpacks them, and hands them to the tensor
 cores. The warps of a program take turns along the inputs, and add up their sums at the end.
+
+A token that is *alone* leaves seven of the tensor cores' eight columns free, which buys two things.
+Each row of the weights is *folded* into two of a tile's, so that a warp reads whole cache lines.
+And the columns hold the inputs of several steps, which are thus loaded at once.
 """
 
 from typing import NamedTuple
@@ -26,6 +30,7 @@ class Tiling(NamedTuple):
     blocks: int  # of 8 rows of the input
     warps: int
     depth: int  # the most pieces of a row that a thread has in flight
+    fold: int = 1  # the rows of a tile that one row of the weights takes; 1 unless a token is alone
 
 
 @triton.jit
@@ -35,18 +40,27 @@ def _fetch(
     zeros: tl.tensor,
     rows: tl.tuple,
     piece: tl.tensor,
+    AHEAD: tl.constexpr,
     PACKING: tl.constexpr,
 ) -> tuple[tuple[tl.tensor, ...], ...]:
-    """One piece of each row: its words, then a scale and a zero point for each of its halves."""
+    """Each row's piece AHEAD of `piece`: its words, then a scale and a zero point for each half."""
     size: tl.constexpr = 4 * PACKING.per_word
-    piece, fetched = tl.minimum(piece, PACKING.inputs // size - 1), ()
+    column, fetched = piece * size, ()
+    # Constant offsets let the steps of a round share their addresses, which saves registers.
+    if PACKING.groups > 1 and AHEAD * size % PACKING.group == 0:
+        scales += AHEAD * size // PACKING.group * PACKING.stride
+        if zeros is not None:
+            zeros += AHEAD * size // PACKING.group * PACKING.stride
+    else:
+        column += AHEAD * size
     for index in tl.static_range(len(rows)):
         row = rows[index]
-        own = ptx.load(words + row.to(tl.int64) * (PACKING.inputs // size * 4) + 4 * piece, True)
-        group = load_group(scales, zeros, row, piece * size, PACKING)
+        start = words + row.to(tl.int64) * (PACKING.inputs // size * 4)
+        own = ptx.load(start + 4 * piece + 4 * AHEAD, True)
+        group = load_group(scales, zeros, row, column, PACKING)
         own += group
         if PACKING.group % size:
-            group = load_group(scales, zeros, row, piece * size + size // 2, PACKING)
+            group = load_group(scales, zeros, row, column + size // 2, PACKING)
         fetched += (own + group,)
     return fetched
 
@@ -69,7 +83,7 @@ def _multiply(
     fetched: tl.tuple,
     given: tl.tuple,
     sums: tl.tuple,
-    piece: tl.tensor,
+    inside: tl.tensor,
     wanted: tl.tuple,
     PACKING: tl.constexpr,
     dtype: tl.constexpr,
@@ -85,7 +99,7 @@ def _multiply(
     # The four threads of a row sum adjacent pieces. If those share a scale, it waits for the sum.
     shared: tl.constexpr = PACKING.groups == 1 or PACKING.group % (4 * size) == 0
     late: tl.constexpr = shared and pieces % 4 == 0
-    inside, nothing, added = piece < pieces, tl.zeros(piece.shape, tl.float32), ()
+    nothing, added = tl.zeros(inside.shape, tl.float32), ()
     for index in tl.static_range(len(sums)):
         top, bottom = fetched[index // blocks * 2], fetched[index // blocks * 2 + 1]
         c, d = sums[index], (nothing, nothing, nothing, nothing)
@@ -135,14 +149,61 @@ def _eight(
 
 
 @triton.jit
+def _round(
+    words: tl.tensor,
+    scales: tl.tensor,
+    zeros: tl.tensor,
+    rows: tl.tuple,
+    inputs: tl.tuple,
+    sums: tl.tuple,
+    at: tl.tensor,
+    waits: tl.tensor,
+    PIECES: tl.constexpr,
+    PACKING: tl.constexpr,
+    TILING: tl.constexpr,
+) -> tuple[tuple[tl.tensor, ...], ...]:
+    """Loads so many PIECES of each row from `at` on, all at once, and adds their products."""
+    lanes: tl.constexpr = 4 * TILING.fold  # a warp's threads on one row of the weights
+    stride: tl.constexpr = lanes * TILING.warps
+    dtype: tl.constexpr = inputs[0].dtype.element_ty
+    thread = tl.arange(0, 32 * TILING.warps)
+    within, fetched = thread // 32 * lanes + thread % lanes, ()
+    for ahead in tl.static_range(0, PIECES, stride):
+        if ahead + stride <= PIECES:
+            fetched += (_fetch(words, scales, zeros, rows, at + within, ahead, PACKING),)
+        else:
+            last = at + tl.minimum(within + ahead, PIECES - 1)
+            fetched += (_fetch(words, scales, zeros, rows, last, 0, PACKING),)
+    if waits:
+        wait_for_inputs()  # so far it has read only weights
+    if TILING.fold > 1:
+        tl.static_assert(TILING.depth * TILING.fold <= 8)
+        given = _read(inputs, at + within + thread % 32 // lanes * stride, PACKING)
+    for step in tl.static_range(len(fetched)):
+        own, wanted = within + step * stride, (thread >= 0, thread >= 0)
+        if TILING.fold > 1:
+            column = step * TILING.fold + thread // 4 % TILING.fold
+            wanted = thread % 4 * 2 == column, thread % 4 * 2 + 1 == column
+        else:
+            given = _read(inputs, at + own, PACKING)
+        sums = _multiply(fetched[step], given, sums, own < PIECES, wanted, PACKING, dtype)
+    return sums
+
+
+@triton.jit
 def _stored_rows(
-    tile: tl.tensor, row: tl.tensor, half: tl.tensor, OUTPUTS: tl.constexpr, GATE: tl.constexpr
+    tile: tl.tensor,
+    row: tl.tensor,
+    half: tl.tensor,
+    HEIGHT: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    GATE: tl.constexpr,
 ) -> tl.tensor:
-    """Where a tile's eight upper or lower rows are. With a GATE, they are gates and their ups."""
+    """Where a tile's HEIGHT upper or lower rows are. With a GATE, they are gates and their ups."""
     if GATE is None:
-        stored = tl.minimum(16 * tile + 8 * half + row, OUTPUTS - 1)
+        stored = tl.minimum(HEIGHT * (2 * tile + half) + row, OUTPUTS - 1)
     else:
-        stored = tl.minimum(8 * tile + row, OUTPUTS // 2 - 1) + half * (OUTPUTS // 2)
+        stored = tl.minimum(HEIGHT * tile + row, OUTPUTS // 2 - 1) + half * (OUTPUTS // 2)
     return stored
 
 
@@ -160,19 +221,13 @@ def _matvec(
     GATE: tl.constexpr,
     LIMIT: tl.constexpr,
     SHARING: tl.constexpr,
-    ALONE: tl.constexpr,
-    TILES: tl.constexpr,
-    BLOCKS: tl.constexpr,
-    WARPS: tl.constexpr,
-    DEPTH: tl.constexpr,
+    TILING: tl.constexpr,
 ) -> None:
-    """With `experts`, a program has one token, and SHARING adjacent tokens read one row of `x`.
-
-    A token that is ALONE leaves seven of the tensor cores' eight columns free. So each column gets
-    the inputs of another step, and a whole round waits for its inputs only once.
-    """
+    """With `experts`, a program has one token, and SHARING adjacent tokens read one row of `x`."""
     outputs: tl.constexpr = PACKING.outputs
-    first = tl.program_id(1) * (8 * BLOCKS)
+    height: tl.constexpr = 8 // TILING.fold
+    blocks: tl.constexpr = TILING.blocks
+    first = tl.program_id(1) * (8 * blocks)
     if experts is not None:
         wait_for_inputs()
         first, expert = tl.program_id(1), tl.load(experts + tl.program_id(1)).to(tl.int64)
@@ -183,71 +238,61 @@ def _matvec(
             zeros += expert * (outputs * PACKING.groups)
         if bias is not None:
             bias += expert * outputs
-    thread = tl.arange(0, 32 * WARPS)
-    line, piece = thread % 32 // 4, thread // 32 * 4 + thread % 4
+    thread = tl.arange(0, 32 * TILING.warps)
+    line = thread % 32 // (4 * TILING.fold)
     rows, inputs, sums, nothing = (), (), (), tl.zeros(thread.shape, tl.float32)
-    for index in tl.static_range(2 * TILES):
-        tile = tl.program_id(0) * TILES + index // 2
-        rows += (_stored_rows(tile, line, index % 2, outputs, GATE),)
-    for block in tl.static_range(BLOCKS):
+    for index in tl.static_range(2 * TILING.tiles):
+        tile = tl.program_id(0) * TILING.tiles + index // 2
+        rows += (_stored_rows(tile, line, index % 2, height, outputs, GATE),)
+    for block in tl.static_range(blocks):
         token = tl.minimum(first + 8 * block + line, tokens - 1)
         inputs += (x + token // SHARING * PACKING.inputs,)
-    for _ in tl.static_range(TILES * BLOCKS):
+    for _ in tl.static_range(TILING.tiles * blocks):
         sums += ((nothing, nothing, nothing, nothing),)
 
     pieces: tl.constexpr = PACKING.inputs // (4 * PACKING.per_word)
-    for at in range(0, pieces, 4 * WARPS * DEPTH):
-        fetched = ()
-        for step in tl.static_range(DEPTH):
-            fetched += (_fetch(words, scales, zeros, rows, piece + at + 4 * WARPS * step, PACKING),)
-        if pieces > 4 * WARPS * DEPTH:  # the next round's
-            for step in tl.static_range(DEPTH):
-                later = tl.minimum(piece + at + 4 * WARPS * (DEPTH + step), pieces - 1)
-                for index in tl.static_range(2 * TILES):
-                    ptx.prefetch(words + rows[index].to(tl.int64) * (4 * pieces) + 4 * later)
-        if experts is None and at == 0:
-            wait_for_inputs()  # so far it has read only weights
-        if ALONE:
-            given = _read(inputs, piece + at + 4 * WARPS * line, PACKING)
-        for step in tl.static_range(DEPTH):
-            own, wanted = piece + at + 4 * WARPS * step, (thread >= 0, thread >= 0)
-            if ALONE:
-                wanted = thread % 4 * 2 == step, thread % 4 * 2 + 1 == step
-            else:
-                given = _read(inputs, own, PACKING)
-            sums = _multiply(fetched[step], given, sums, own, wanted, PACKING, x.dtype.element_ty)
+    each: tl.constexpr = 4 * TILING.fold * TILING.warps * TILING.depth
+    rest: tl.constexpr = pieces % each
+    for at in range(0, pieces - rest, each):
+        waits = experts is None and at == 0
+        sums = _round(words, scales, zeros, rows, inputs, sums, at, waits, each, PACKING, TILING)
+    if rest:
+        at, waits = pieces - rest, experts is None and rest == pieces
+        sums = _round(words, scales, zeros, rows, inputs, sums, at, waits, rest, PACKING, TILING)
 
-    row, half = tl.arange(0, 8)[:, None, None], tl.arange(0, 2)[None, None, :]
-    for index in tl.static_range(TILES * BLOCKS):
-        tile, c = tl.program_id(0) * TILES + index // BLOCKS, sums[index]
-        token = first + index % BLOCKS * 8 + tl.arange(0, 1 if ALONE else 8)[None, :, None]
+    row, half = tl.arange(0, height)[:, None, None], tl.arange(0, 2)[None, None, :]
+    alone: tl.constexpr = TILING.fold > 1
+    for index in tl.static_range(len(sums)):
+        tile, c = tl.program_id(0) * TILING.tiles + index // blocks, sums[index]
+        token = first + index % blocks * 8 + tl.arange(0, 1 if alone else 8)[None, :, None]
         total = tl.join(tl.join(c[0], c[1]), tl.join(c[2], c[3]))
-        total = tl.sum(tl.reshape(total, (WARPS, 8, 8, 2)), 0)  # [row, token, half]
-        if ALONE:
-            total = tl.sum(total, 1, keep_dims=True)
-        stored = _stored_rows(tile, row, half, outputs, GATE)
+        total = tl.reshape(total, (TILING.warps, height, 8 * TILING.fold, 2))
+        if alone:
+            total = tl.sum(total, 2, keep_dims=True)
+        total = tl.sum(total, 0)  # [row, token, half]
+        stored = _stored_rows(tile, row, half, height, outputs, GATE)
         if PACKING.groups == 1:
             total *= tl.load(scales + stored).to(tl.float32)
         if bias is not None:
             total += tl.load(bias + stored).to(tl.float32)
         if GATE is None:
-            width, column = outputs, 16 * tile + 8 * half + row
+            width, column = outputs, height * (2 * tile + half) + row
         else:
             gate, up = tl.split(total)
             total = gated(gate, up, GATE, LIMIT)[:, :, None]
-            width, column = outputs // 2, 8 * tile + row
+            width, column = outputs // 2, height * tile + row
         tl.store(out + token * width + column, total, (token < tokens) & (column < width))
 
 
 def tiling_for(rows: int, outputs: int, inputs: int, card: Card) -> Tiling:
     """Choose tiles that give every core several warps, and read the input few times."""
     crowded = outputs >= 64 * card.cores
+    if rows == 1:
+        return Tiling(1, 1, 2 if crowded else 4, 2, fold=2)
     warps = 4 if crowded or inputs <= 4096 else 8
     if rows > 8:
         return Tiling(2, 2, warps, 2)
-    if rows > 2:
-        return Tiling(2 if crowded else 1, 1, warps, 4)
-    return Tiling(1, 1, warps, 8 if warps == 4 else 4)
+    return Tiling(2 if crowded and rows > 2 else 1, 1, warps, 4)
 
 
 def matvec(
@@ -266,13 +311,11 @@ def matvec(
         tiling = tiling_for(tokens, outputs, inputs, card)
     else:
         tiling = tiling_for(1, tokens * outputs, inputs, card)
-    steps = -(-weight.words.shape[-1] // (16 * tiling.warps))
-    tiling = tiling._replace(depth=-(-steps // -(-steps // tiling.depth)))  # in even rounds
     out = x.new_empty(tokens, outputs // 2 if gate else outputs)
     blocks = -(-tokens // (8 * tiling.blocks)) if experts is None else tokens
-    _matvec[(-(-outputs // (16 * tiling.tiles)), blocks)](
+    _matvec[(-(-outputs * tiling.fold // (16 * tiling.tiles)), blocks)](
         *(x.contiguous(), weight.words, weight.scales, weight.zeros, bias, out, experts, tokens),
-        *(packing_of(weight, x.dtype), gate, limit, tokens // len(x), tokens == blocks, *tiling),
+        *(packing_of(weight, x.dtype), gate, limit, tokens // len(x), tiling),
         num_warps=tiling.warps,
         launch_pdl=overlaps(),
     )

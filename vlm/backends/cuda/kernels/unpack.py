@@ -63,6 +63,19 @@ def _nibbles(words: tl.tensor, zero: tl.tensor, dtype: tl.constexpr) -> tl.tenso
 
 
 @triton.jit
+def _widened(
+    both: tl.tensor, MASK: tl.constexpr, EXPONENT: tl.constexpr, dtype: tl.constexpr
+) -> tl.tensor:
+    """The small float at the top of each half, with so many bits of EXPONENT, under the MASK.
+
+    Its sign stays, the rest moves down, and a product makes up for the two exponents' biases.
+    """
+    rest = (both & MASK) >> 15 - EXPONENT - dtype.fp_mantissa_width
+    factor = _power(dtype.exponent_bias + 1 - (1 << EXPONENT - 1), dtype)
+    return ptx.fma(ptx.and_or(both, _SIGNS, rest), factor, _SIGNS, dtype)
+
+
+@triton.jit
 def _look_up(codes: tl.tensor, PACKING: tl.constexpr) -> tuple[tl.tensor, ...]:
     """The values of the four lowest codes, as two pairs."""
     within, half, planes = codes & 0x7777, ptx.and_or(codes >> 1, 0x4444, 0x3210), ()
@@ -82,7 +95,7 @@ def decode(
 ) -> tuple[tl.tensor, ...]:
     """Each word's weights, as pairs in the order of their inputs. `scale` may be None."""
     pairs = ()  # type: tuple[tl.tensor, ...]
-    if PACKING.code == "fp4" or PACKING.code == "nf4":
+    if PACKING.code == "nf4":
         even, odd = _look_up(words, PACKING), _look_up(words >> 16, PACKING)
     for index in tl.static_range(PACKING.per_word // 2):
         if PACKING.code == "int4":
@@ -91,11 +104,10 @@ def decode(
             both = ptx.permute(words, 0, 0x4140 + 0x0202 * index)
             high, low = _nibbles(both >> 4, zero >> 4, dtype), _nibbles(both, zero & 15, dtype)
             pair = ptx.fma(high, _power(4, dtype), low, dtype)
-        elif PACKING.code == "fp8":  # Ampere cannot convert it. Signs stay, and the rest moves down
-            both = ptx.permute(words, 0, 0x1404 + 0x2020 * index)
-            rest = (both & 0x7F007F00) >> 11 - dtype.fp_mantissa_width
-            pair = ptx.and_or(both, _SIGNS, rest)
-            pair = ptx.fma(pair, _power(dtype.exponent_bias - 7, dtype), _SIGNS, dtype)
+        elif PACKING.code == "fp8":  # Ampere cannot convert it
+            pair = _widened(ptx.permute(words, 0, 0x1404 + 0x2020 * index), 0x7F007F00, 4, dtype)
+        elif PACKING.code == "fp4":
+            pair = _widened(words << 12 - 4 * index, 0x70007000, 2, dtype)
         else:
             pair = ptx.permute(even[index // 2], odd[index // 2], 0x5410 + 0x2222 * (index % 2))
         if scale is not None:

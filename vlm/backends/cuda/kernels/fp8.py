@@ -135,31 +135,24 @@ def _matvec(
     STRIDE: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
-    DEPTH: tl.constexpr,
 ) -> None:
     """A row has one scale, or one for each GROUP of its inputs, with a STRIDE between them."""
     index = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     rows = index // 2 + index % 2 * OUTPUTS if GATE is not None else index
     weight += rows.to(tl.int64)[:, None] * INPUTS
     sums = tl.zeros((ROWS, COLUMNS // 8 if GROUP else COLUMNS), tl.float32)
-    for start in range(0, INPUTS, DEPTH * COLUMNS):
-        loaded = ()  # type: tuple[tuple[tl.tensor, ...], ...]
-        for step in tl.static_range(DEPTH):
-            at = start + step * COLUMNS
-            # A thread takes as many weights as inputs, or a tile would go through shared memory.
-            columns = tl.max_contiguous(at + tl.arange(0, COLUMNS), 8)[None, :]
-            tile = tl.load(weight + columns, columns < INPUTS, 0.0, eviction_policy="evict_first")
-            loaded += ((at, columns, tile),)
-        if start == 0:
+    for at in range(0, INPUTS, COLUMNS):
+        # A thread takes as many weights as inputs, or a tile would go through shared memory.
+        columns = tl.max_contiguous(at + tl.arange(0, COLUMNS), 8)[None, :]
+        tile = tl.load(weight + columns, columns < INPUTS, 0.0, eviction_policy="evict_first")
+        if at == 0:
             wait_for_inputs()  # so far it has read only weights
-        for step in tl.static_range(DEPTH):
-            at, columns, tile = loaded[step]
-            made = tile.to(tl.float32) * tl.load(x + columns, columns < INPUTS, 0.0).to(tl.float32)
-            if GROUP:
-                first = at + 8 * tl.arange(0, COLUMNS // 8)[None, :]
-                own = tl.load(scales + rows[:, None] + first // GROUP * STRIDE, first < INPUTS, 0.0)
-                made = tl.sum(tl.reshape(made, (ROWS, COLUMNS // 8, 8)), 2) * own.to(tl.float32)
-            sums += made
+        made = tile.to(tl.float32) * tl.load(x + columns, columns < INPUTS, 0.0).to(tl.float32)
+        if GROUP:
+            first = at + 8 * tl.arange(0, COLUMNS // 8)[None, :]
+            own = tl.load(scales + rows[:, None] + first // GROUP * STRIDE, first < INPUTS, 0.0)
+            made = tl.sum(tl.reshape(made, (ROWS, COLUMNS // 8, 8)), 2) * own.to(tl.float32)
+        sums += made
     result = tl.sum(sums, 1)
     if not GROUP:
         result *= tl.load(scales + rows).to(tl.float32)
@@ -172,13 +165,6 @@ def _matvec(
     tl.store(out + index, result)
 
 
-def tiling_for(outputs: int, inputs: int) -> tuple[int, int, int]:
-    """The rows and columns of a tile of the weights, and the tiles that a program has in flight."""
-    if outputs > 16384:
-        return 4, 512, 4
-    return (4, 512, 1) if inputs <= 4096 else (4, 1024, 1)
-
-
 def matvec(x: Tensor, weight: Scaled | Quantized, bias: Tensor | None, gate: str | None) -> Tensor:
     """Both of the weight's sizes are multiples of 16."""
     count, inputs = weight.shape
@@ -186,11 +172,11 @@ def matvec(x: Tensor, weight: Scaled | Quantized, bias: Tensor | None, gate: str
         values, group = weight.words.view(FP8), weight.group * (weight.scales.shape[1] > 1)
     else:
         values, group = weight.values, 0
-    rows, columns, depth = tiling_for(count, inputs)
+    rows, columns = 4, 512 if count > inputs else 1024
     out = x.new_empty(1, count // 2 if gate else count)
     _matvec[(count // rows,)](
         *(x.contiguous(), values, weight.scales, bias, out),
-        *(inputs, out.shape[1], gate, group, weight.scales.stride(1), rows, columns, depth),
+        *(inputs, out.shape[1], gate, group, weight.scales.stride(1), rows, columns),
         num_warps=columns // 256,
         launch_pdl=overlaps(),
     )

@@ -286,13 +286,16 @@ def _matvec(
 
 def tiling_for(rows: int, outputs: int, inputs: int, card: Card) -> Tiling:
     """Choose tiles that give every core several warps, and read the input few times."""
-    crowded = outputs >= 64 * card.cores
-    if rows == 1:
-        return Tiling(1, 1, 2 if crowded else 4, 2, fold=2)
-    warps = 4 if crowded or inputs <= 4096 else 8
-    if rows > 8:
-        return Tiling(2, 2, warps, 2)
-    return Tiling(2 if crowded and rows > 2 else 1, 1, warps, 4)
+    blocks, crowded = 1 + (rows > 8), outputs >= 64 * card.cores
+    if rows == 1 and crowded:
+        return Tiling(1, 1, 2, 3, fold=2)
+    if rows == 1:  # more depth takes more registers, which must leave room for all programs at once
+        return Tiling(1, 1, 4, 4 if outputs <= 32 * card.cores else 2, fold=2)
+    if crowded:
+        return Tiling(2, blocks, 2, 2)
+    if inputs > 4096:
+        return Tiling(blocks, blocks, 8, 2)
+    return Tiling(blocks, blocks, 4, 4 // blocks)
 
 
 def matvec(

@@ -85,6 +85,8 @@ def checked_kernel(group: Group, like: Tensor, plain: SumNorm) -> SumNorm | None
     def check_machine() -> None:
         if len(set(group.exchange(socket.gethostname().encode()))) > 1:
             raise RuntimeError("the tensor-parallel ranks are on several machines")
+        if not group.rank:
+            log.info("preparing the fused all-reduce; a first start compiles it, for many minutes")
         _compile()
 
     def make() -> None:

@@ -288,7 +288,7 @@ def tiling_for(rows: int, outputs: int, inputs: int, card: Card) -> Tiling:
     """Choose tiles that give every core several warps, and read the input few times."""
     blocks, crowded = 1 + (rows > 8), outputs >= 64 * card.cores
     if rows == 1 and crowded:
-        return Tiling(1, 1, 2, 3, fold=2)
+        return Tiling(1, 1, 2, 4, fold=2)
     if rows == 1:  # more depth takes more registers, which must leave room for all programs at once
         return Tiling(1, 1, 4, 4 if outputs <= 32 * card.cores else 2, fold=2)
     if crowded:

@@ -93,7 +93,8 @@ class Walker:
         syntax = ReplySyntax(calls=tuple(SPELLINGS.values()))
         self.tokenizer = tokenizer = JsonTokenizer(Checkpoint(folder), syntax)
         self.pieces = [tokenizer.token_bytes(i) for i in range(tokenizer.size)]
-        self.matchers = Matchers(tokenizer, tokenizer.size, frozenset([self.ids["<eos>"]]))
+        padded = -(-tokenizer.size // 32) * 32  # as most models' vocabularies are
+        self.matchers = Matchers(tokenizer, padded, frozenset([self.ids["<eos>"]]))
         keen = {each.encode() for each in [*special, *closers, *'"}]),\n']}
         self.odds = np.array([40 if piece in keen else 1 for piece in self.pieces])
 

@@ -92,7 +92,9 @@ class _Grammar:
         return self._digits >= _MOST_DIGITS
 
     def mask(self) -> bytes:
-        mask, words = self.matcher.compute_bitmask(), self._vocabulary
+        words = self._vocabulary
+        # llguidance's has a spare bit, which takes a further word if the tokens fill their last.
+        mask = self.matcher.compute_bitmask()[: len(words.everything)]
         if self.in_long_number and self._number_may_end():
             others = int.from_bytes(mask, "little") & ~words.numerals
             return others.to_bytes(len(mask), "little") if others else mask

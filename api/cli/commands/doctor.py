@@ -74,8 +74,8 @@ def _print(found: Diagnosis) -> None:
         }
         sizes = {
             "layout": fit.layout,
-            "weights": f"{format_bytes(fit.weights_bytes)} in {fit.dtype}"
-            + ", on the fullest rank" * bool(fit.layout),
+            "weights": format_bytes(fit.weights_bytes) + " on the fullest rank" * bool(fit.layout),
+            "computes in": fit.dtype,
             **ranks,
             "context": f"{fit.context} tokens",
             "one picture": fit.picture_tokens and f"up to {fit.picture_tokens} tokens",

@@ -1,5 +1,7 @@
 """The CUDA backend on a GPU if there is one, and otherwise its kernels in Triton's interpreter."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -50,7 +52,26 @@ def _keep_masks_boolean():
     InterpreterBuilder.create_splat = splat_as_it_is
 
 
+def _spare_idle_work():
+    """The interpreter works out whether each integer sum overflows, and only a debug run looks.
+
+    It also builds a table of all dtypes for each one that it looks up.
+    """
+    from triton.runtime import interpreter
+
+    builder, look_up, known = interpreter.interpreter_builder, interpreter._get_np_dtype, {}
+    builder.options = replace(builder.options, sanitize_overflow=builder.options.debug)
+
+    def numpy_dtype(dtype):
+        if (name := dtype.scalar.name) not in known:
+            known[name] = look_up(dtype)
+        return known[name]
+
+    interpreter._get_np_dtype = numpy_dtype
+
+
 _patch_the_language_once_a_launch()
+_spare_idle_work()
 _keep_masks_boolean()
 
 

@@ -10,7 +10,7 @@ from fastapi import FastAPI, Request, Response
 from fastapi.responses import PlainTextResponse
 from fastapi.staticfiles import StaticFiles
 
-from vlm import InvalidInput
+from vlm import InvalidInput, host
 from vlm_ui.client import ApiError, Client
 from vlm_ui.gate import Gate
 from vlm_ui.routes.answers import answer_routes
@@ -34,7 +34,8 @@ def serve(
         GRADIO_RUN_HISTORY="False",
         HF_HUB_DISABLE_TELEMETRY="1",
     )
-    from vlm_ui.page import mount_page
+    with host.importing():
+        from vlm_ui.page import mount_page
 
     app = FastAPI(openapi_url=None, lifespan=store.sweeping)
     for kind in (InvalidInput, ApiError):

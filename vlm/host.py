@@ -1,8 +1,10 @@
 """The memory and cores that this process may use, which in a container are not the machine's."""
 
+import gc
 import math
 import os
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
@@ -13,6 +15,20 @@ _MEMORY_FILES = [
     ("memory.max", "memory.current", ""),
     ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
 ]
+
+
+@contextmanager
+def importing() -> Iterator[None]:
+    """Keeps the garbage collector off large imports, for good: all that they make will last.
+
+    It exempts every older object too, so it is for the start of our own processes.
+    """
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def total_memory() -> int:

@@ -9,7 +9,7 @@ from queue import SimpleQueue
 from threading import Thread
 from typing import Any
 
-from vlm import logs
+from vlm import host, logs
 from vlm.wire import Channel, Photo, ToWorker
 
 
@@ -40,7 +40,8 @@ def main() -> None:
     inbox, photos = SimpleQueue[Any](), SimpleQueue[Photo]()
     Thread(target=listen, args=(channel, inbox, photos), daemon=True).start()
 
-    from vlm.runtime.worker import run  # torch takes seconds to import, so listen first
+    with host.importing():
+        from vlm.runtime.worker import run  # torch takes seconds to import, so listen first
 
     try:
         run(channel, inbox, photos)

@@ -7,7 +7,8 @@ import logging
 import os
 import socket
 import sys
-from functools import cache
+from copy import copy
+from functools import cache, wraps
 from queue import SimpleQueue
 from threading import Thread
 from typing import Any
@@ -22,22 +23,37 @@ _NO_SPEECH = 0.8  # above this, whatever Whisper would go on to write is invente
 
 @cache
 def _load(folder: str) -> tuple[Any, Any]:
-    import torch
-    import transformers
+    with host.importing():
+        import torch
+        import transformers
 
+        whisper = transformers.WhisperForConditionalGeneration
     torch.set_num_threads(min(torch.get_num_threads(), host.cores()))
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    whisper = transformers.WhisperForConditionalGeneration
     model = whisper.from_pretrained(folder, dtype="float32", use_safetensors=True)
+    _encode_once(model.get_encoder())
     return model, transformers.WhisperProcessor.from_pretrained(folder)
+
+
+def _encode_once(encoder: Any) -> None:
+    """Keep the encoder's last result. The language, each check and each try would run it anew."""
+    forward, last = encoder.forward, list[Any]()
+
+    @wraps(forward)
+    def remembering(input_features: Any, *others: Any, **options: Any) -> Any:
+        if not (last and last[0].equal(input_features)):
+            last[:] = input_features, forward(input_features, *others, **options)
+        return copy(last[1])  # `generate` replaces its fields
+
+    encoder.forward = remembering
 
 
 def hear(request: Hear) -> Heard | Failed:
     """Transcribe one stretch of sound."""
+    model, processor = _load(request.folder)  # first, since it imports torch faster
     import torch
 
-    model, processor = _load(request.folder)
     config = model.generation_config
     languages = {name.strip("<|>"): i for name, i in getattr(config, "lang_to_id", {}).items()}
     if request.language and request.language not in (languages or ["en"]):

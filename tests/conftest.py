@@ -17,6 +17,13 @@ if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it once, on import
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The tests import torch and transformers, which the collector would go over and over."""
+    with import_module("vlm.host").importing():
+        return (yield)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not HAS_GPU:
         pytest.skip("needs an NVIDIA GPU")

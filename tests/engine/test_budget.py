@@ -1,6 +1,5 @@
 """Pictures and pages shrink to fit the context and the encoder, in every family. No model runs."""
 
-import asyncio
 import math
 from contextlib import suppress
 
@@ -9,6 +8,7 @@ from PIL import Image
 
 from tests.processors.media import drawn
 from tests.support.pictures import user
+from tests.support.rig import result_of
 from vlm import InvalidInput
 from vlm.checkpoint import Checkpoint
 from vlm.engine.frontend import Frontend
@@ -37,7 +37,7 @@ def drafter(folder):
     def draft(*parts, context=ROOMY, item=ROOMY, slice=ROOMY, text="Describe it.", **options):
         intake = frontend.intake(Ready("", context, 1, item, slice, 384), MediaPolicy(), True)
         try:
-            return asyncio.run(intake.draft(read_request([user(*parts, text)], options)))
+            return result_of(intake.draft(read_request([user(*parts, text)], options)))
         finally:
             intake.close()
 

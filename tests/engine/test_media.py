@@ -12,6 +12,7 @@ from PIL import Image, ImageFile
 
 from tests.processors.media import drawn
 from tests.support.pictures import data_url, scene, user
+from tests.support.rig import result_of
 from vlm import InvalidInput
 from vlm.checkpoint import Checkpoint
 from vlm.engine.frontend import Frontend
@@ -44,7 +45,7 @@ def prepare(frontend):
         intake = frontend.intake(limits, policy or MediaPolicy(), True, transcriber)
         messages = parts[0] if isinstance(parts[0], list) else [user(*parts, "Describe it.")]
         try:
-            return asyncio.run(
+            return result_of(
                 intake.prepare(read_request(messages, options), held=lambda digest: False)
             )
         finally:

@@ -200,8 +200,7 @@ def test_what_cannot_be_run_is_refused_by_name(tmp_path, kind, fields, named):
 @pytest.mark.parametrize(
     "kind", ["mistral", "gemma3_text", "gemma4_text", "qwen3_5_text", "gpt_oss"]
 )
-@pytest.mark.parametrize("draft", [None, "ngram"])
-def test_cache_groups_under_pressure(folders, kind, draft, monkeypatch):
+def test_cache_groups_under_pressure(folders, kind, monkeypatch):
     """Pools so small that pages and snapshots are reused, in graphs' layouts, with preemption."""
     monkeypatch.setattr("vlm.backends.Backend.graph_sizes", lambda self, most: [2, 8])
     prompts = [MESSAGES, [user("ab " * 12)], [user("The lazy dog")], MESSAGES]
@@ -209,13 +208,14 @@ def test_cache_groups_under_pressure(folders, kind, draft, monkeypatch):
     options = {"max_tokens": 40, "logit_bias": {70: 50, 71: 50, 72: 50}}  # so that n-grams recur
     wanted = [roomy.run(roomy.prepare(each, **options))[0] for each in prompts]
     pools = {"kv_tokens": 160, "window_tokens": 72, "state_slots": 9, "least_accepted": 0}
-    rig = Rig(folders(kind), overlap=True, draft=draft, page_size=4, step_tokens=16, **pools)
-    results = rig.run(*(rig.prepare(each, **options) for each in prompts))
-    for ours, theirs in zip(results, wanted, strict=True):
-        assert ours.tokens == theirs.tokens
-        assert torch.allclose(ours.logits, theirs.logits, atol=1e-3)
-    assert rig.scheduler.preemptions
-    assert not draft or rig.scheduler.drafted > rig.scheduler.accepted
+    for draft in (None, "ngram"):
+        rig = Rig(folders(kind), overlap=True, draft=draft, page_size=4, step_tokens=16, **pools)
+        results = rig.run(*(rig.prepare(each, **options) for each in prompts))
+        for ours, theirs in zip(results, wanted, strict=True):
+            assert ours.tokens == theirs.tokens
+            assert torch.allclose(ours.logits, theirs.logits, atol=1e-3)
+        assert rig.scheduler.preemptions
+        assert not draft or rig.scheduler.drafted > rig.scheduler.accepted
 
 
 def test_logits_that_are_not_finite_end_that_request_alone(folders, tmp_path):

@@ -84,7 +84,8 @@ def contents(x, depth=0):
     if isinstance(x, partial):
         x = [x.func, x.args, x.keywords]
     if isinstance(x, list | tuple):
-        return [contents(each, depth + 1) for each in x]
+        numbers = {*map(type, x)} <= {int, float}  # every layer has its RoPE's rates
+        return list(x) if numbers else [contents(each, depth + 1) for each in x]
     if isinstance(x, dict) or (hasattr(x, "__dict__") and not hasattr(x, "__name__")):
         fields = x if isinstance(x, dict) else vars(x)
         return {name: contents(each, depth + 1) for name, each in fields.items()}

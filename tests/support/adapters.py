@@ -30,6 +30,7 @@ def tune(folder, base, save_embedding_layers="auto", **options):
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:
             parameter.data += torch.randn(parameter.shape) * (0.04 if "lora_" in name else 0.02)
+    model.create_or_update_model_card = lambda folder: None  # most of the time that saving takes
     model.save_pretrained(folder, save_embedding_layers=save_embedding_layers)
     return Tuned(folder, model.eval())
 

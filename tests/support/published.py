@@ -1,11 +1,11 @@
 """Reads publishers' small files and tensor lists from the reference folder."""
 
-import asyncio
 import itertools
 import json
 import re
 import shutil
 
+from tests.support.rig import result_of
 from vlm.checkpoint import Checkpoint
 from vlm.engine.request.decode import read_request
 from vlm.processors.media.policy import MediaPolicy
@@ -79,7 +79,7 @@ def listed_tensors(folder):
 def rendered(frontend, messages, **options):
     """The prompt as text, with a star for each run of media tokens."""
     intake = frontend.intake(Ready("", 32768, 1, 16384, 16384, 262208), MediaPolicy(), gpu=True)
-    job = asyncio.run(intake.prepare(read_request(messages, options), held=lambda digest: True))
+    job = result_of(intake.prepare(read_request(messages, options), held=lambda digest: True))
     words = [frontend.tokenizer.token_bytes(token) for token in job.prompt.token_ids.tolist()]
     for span in job.prompt.spans:
         words[span.start + 1 : span.end] = [b"*"] + [b""] * (span.length - 2)

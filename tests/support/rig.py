@@ -23,6 +23,17 @@ from vlm.scheduler.scheduler import Scheduler
 from vlm.wire import Load
 
 
+def result_of(coroutine):
+    """Python 3.11's `asyncio.run` formats what it returns, which takes long for a job's arrays."""
+    results = []
+
+    async def keep():
+        results.append(await coroutine)
+
+    asyncio.run(keep())
+    return results[0]
+
+
 class Rig:
     def __init__(
         self,
@@ -80,9 +91,7 @@ class Rig:
 
     def prepare(self, messages, **options):
         options = {"temperature": 0, "max_tokens": 8, "ignore_eos": True, **options}
-        return asyncio.run(
-            self.intake.prepare(read_request(messages, options), held=lambda digest: False)
-        )
+        return result_of(self.intake.prepare(read_request(messages, options), lambda _: False))
 
     @property
     def has_experts(self):

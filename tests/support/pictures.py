@@ -2,6 +2,7 @@
 
 import base64
 import io
+from functools import cache
 
 import numpy as np
 from PIL import Image, ImageDraw
@@ -17,6 +18,11 @@ def scene(width, height, seed=0):
 
 def page(width, height):
     """Small black print on white: the hard case for resizing."""
+    return _printed(width, height).copy()
+
+
+@cache
+def _printed(width, height):
     image = Image.new("RGB", (width, height), "white")
     draw = ImageDraw.Draw(image)
     draw.fontmode = "1"

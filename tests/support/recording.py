@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves
 from tests.support.kernels import DEVICE, DTYPE, Interpreted
 from vlm.backends.cuda import graphs
 from vlm.backends.cuda.backend import CudaBackend
+from vlm.backends.cuda.kernels import matvec
 from vlm.backends.cuda.kernels.card import Card
 
 
@@ -77,6 +78,7 @@ def use_recorded_graphs(monkeypatch):
     monkeypatch.setattr(torch.cuda, "stream", nullcontext)
     monkeypatch.setattr(graphs, "_Recording", lambda kind=graphs._Recording: kind(last=Graph()))
     monkeypatch.setattr(graphs, "_unowned", lambda tensor: tensor)
+    monkeypatch.setattr(matvec, "tiling_for", lambda *_: (64, 256))  # few programs, here too
     monkeypatch.setattr("vlm.llm.forward._REPLAYED_ROWS", (24,))
     monkeypatch.setattr("vlm.encoders.block._REPLAYED_ROWS", (24,))
     monkeypatch.setattr("vlm.runtime.worker.open_backend", lambda *_: Recorded(DEVICE, DTYPE))

@@ -51,6 +51,8 @@ class Rig:
 
         `adapters` are folders, and a request's `model` is the name of one.
         """
+        if device == "cpu" and length is None:  # the engine would clear room for full contexts
+            tuning.setdefault("kv_tokens", 8192)
         config = EngineConfig(
             dtype=dtype,
             max_running=max_running,

@@ -15,8 +15,9 @@ import pytest
 from PIL import Image
 
 from tests.support.pictures import scene, user
+from tests.support.ranks import start
 from tests.support.server import picture
-from vlm import VLM, InvalidInput
+from vlm import InvalidInput
 from vlm.engine.grammar import check as grammar
 
 
@@ -182,7 +183,7 @@ def test_forms_from_bug_reports_are_enforced(server, shared, name):
 def test_a_budget_ends_the_thinking_in_the_worker(tiny_qwen, tmp_path):
     folder = shutil.copytree(tiny_qwen, tmp_path / "thinker")
     (folder / "chat_template.jinja").write_text("{{ messages[0].content }}<think>")
-    with VLM(folder, device="cpu", dtype="float32", draft_model="ngram") as model:
+    with start(folder, draft_model="ngram") as model:
         free = model.ask("Hi", max_tokens=30, ignore_eos=True, temperature=0)
         assert (free.usage.reasoning_tokens, free.text) == (30, "")
         form = {"choice": ["yes", "no"]}

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from tests.support.backbones import write_backbone
 from tests.support.kernels import DEVICE, GELU, GPU, fast_backend, random, reference_backend, wide
 from tests.support.pictures import user
+from tests.support.ranks import start
 from tests.support.rig import Rig
-from vlm import VLM
 from vlm.backends import Backend
 from vlm.backends.types import FP8, Angles, AttentionShape, Experts, PagedLayout, Routes
 from vlm.checkpoint import Checkpoint
@@ -187,7 +187,7 @@ def test_an_emulated_model_is_smaller_and_close(tmp_path, monkeypatch, kind):
 def test_both_options_from_python(tmp_path, monkeypatch):
     folder = write_backbone(tmp_path, "deepseek_v3", **MODELS["deepseek_v3"])
     options = {"quantization": "fp8", "kv_cache_dtype": "fp8"}
-    with VLM(folder, device="cpu", dtype="float32", **options) as model:
+    with start(folder, **options) as model:
         reply = model.chat([user(QUESTION)], max_tokens=1, temperature=0, logprobs=True)
     for weights, cache in [(True, True), (True, False), (False, True)]:
         backend = Backend(torch.device("cpu"), torch.float32)

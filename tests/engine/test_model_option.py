@@ -9,6 +9,7 @@ import pytest
 
 from tests.engine.adapted import write_adapter
 from tests.support.pictures import scene, user
+from tests.support.ranks import start
 from vlm import VLM, InvalidInput, LoadError
 from vlm.checkpoint import Checkpoint
 from vlm.config import EngineConfig
@@ -89,7 +90,7 @@ def test_an_adapter_cannot_have_the_served_name(tiny_qwen):
 def test_adapters_share_nothing_in_a_real_engine(tiny_qwen, qwen, tmp_path):
     lora = {name: write_adapter(tmp_path / name, tiny_qwen, i) for i, name in enumerate("ab")}
     short, picture = {"max_tokens": 8, "temperature": 0, "ignore_eos": True}, scene(168, 168)
-    with VLM(tiny_qwen, device="cpu", dtype="float32", lora=lora) as model:
+    with start(tiny_qwen, lora=lora) as model:
         first, again = (
             [model.ask("What?", picture, model=name, **short) for name in (None, "a", "b")]
             for _ in range(2)

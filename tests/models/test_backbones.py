@@ -11,8 +11,9 @@ from tests.support.backbones import BACKBONES, YARN, rewrite, write_backbone, wr
 from tests.support.checkpoints import write_json
 from tests.support.oracle import hf_greedy
 from tests.support.pictures import scene, user
+from tests.support.ranks import start
 from tests.support.rig import Rig
-from vlm import VLM, InvalidInput
+from vlm import InvalidInput
 from vlm.backends import Backend
 from vlm.checkpoint import Checkpoint
 from vlm.engine.frontend import Frontend
@@ -246,7 +247,7 @@ def test_tokenizer_files_that_disagree_are_refused(tmp_path):
 
 def test_the_public_interface_answers_text_and_refuses_a_picture(folders):
     folder = folders("deepseek_v3")
-    with VLM(folder, device="cpu", dtype="float32") as model:
+    with start(folder) as model:
         with pytest.raises(InvalidInput, match="picture"):
             model.ask("What is this?", scene(64, 64))
         reply = model.chat(MESSAGES, max_tokens=8, temperature=0, ignore_eos=True)
@@ -255,7 +256,7 @@ def test_the_public_interface_answers_text_and_refuses_a_picture(folders):
 
 def test_a_checkpoint_with_no_head_embeds_and_says_why_it_cannot_chat(folders, tmp_path):
     rewrite(changed(folders("qwen3"), tmp_path), lambda tensors: tensors.pop("lm_head.weight"))
-    with VLM(tmp_path, device="cpu", dtype="float32") as model:
+    with start(tmp_path) as model:
         with pytest.raises(InvalidInput, match="no language model head"):
             model.ask("Hello")
         (vector,) = model.embed([MESSAGES])

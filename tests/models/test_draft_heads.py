@@ -14,6 +14,7 @@ from tests.support.drafts import LIVE, add_nextn, narrow, plain_eagle, write_eag
 from tests.support.families import load_oracle, write_qwen3_5, write_qwen3_vl
 from tests.support.oracle import hf_inputs
 from tests.support.pictures import scene, user
+from tests.support.ranks import start
 from tests.support.rig import Rig
 from vlm import VLM, LoadError
 from vlm.backends import Backend
@@ -207,7 +208,7 @@ def test_the_trainers_configs_take_the_listed_tensors(shared, head, model, taps)
 def test_a_head_with_random_weights(qwen, tmp_path):
     head = write_eagle(tmp_path / "head", 96)
     (head / "model.safetensors").unlink()
-    with VLM(qwen, device="cpu", random_weights=True, draft_model=head) as model:
+    with start(qwen, random_weights=True, draft_model=head) as model:
         assert len(model.ask("Hi", max_tokens=9, ignore_eos=True).token_ids) == 9
 
 

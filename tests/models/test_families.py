@@ -24,9 +24,10 @@ from tests.support.parity import (
     their_inputs,
 )
 from tests.support.pictures import page, scene, user
+from tests.support.ranks import start
 from tests.support.rig import Rig
 from tests.support.tiny import COLOURS
-from vlm import VLM, InvalidInput, load_image
+from vlm import InvalidInput, load_image
 
 SEEING = [name for name in WRITERS if name != "qwen2_audio"]
 # Their towers take a picture at its own size, and transformers is given its grid.
@@ -38,7 +39,7 @@ def test_the_public_interface(families, name):
     """Recurrent state, windows with two-way spans and sound, and a tokenizer of another kind."""
     family, messages = families(name), mixed(name)
     job, _, tokens, logits = expected(family, messages)
-    with VLM(family.folder, device="cpu", dtype="float32") as model:
+    with start(family.folder) as model:
         reply = model.chat(messages, temperature=0, max_tokens=4, ignore_eos=True, logprobs=True)
     assert reply.token_ids == tokens
     scores = logits.log_softmax(-1).amax(-1).tolist()

@@ -1,4 +1,4 @@
-"""Models with several ranks, for tests. They are forked from a process that has imported torch."""
+"""Models for tests, with one rank or several. Each is forked from a process that has torch."""
 
 import multiprocessing
 import socket

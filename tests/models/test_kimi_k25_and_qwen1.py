@@ -14,6 +14,7 @@ from tests.support.parity import film
 from tests.support.pictures import scene, user
 from tests.support.published import listed_tensors, rendered
 from tests.support.rig import Rig
+from tests.support.rounding import check_rounding_on_gpu
 from vlm.checkpoint import Checkpoint
 from vlm.engine.frontend import Frontend
 from vlm.models.loading.loader import audit
@@ -47,9 +48,10 @@ def test_a_text_model_takes_exactly_the_published_tensors(shared, name, paramete
     assert audit(Checkpoint(folder), shapes) == listed == (parameters or listed)
 
 
-def test_qwen1_is_qwen2_under_other_names(tmp_path):
+def write_qwen1(tmp_path, **sizes):
+    """Returns its folder, and that of a Qwen2 with the same weights."""
     plain = {"rope_scaling": None, "tie_word_embeddings": False, "num_key_value_heads": 4}
-    later = write_backbone(tmp_path / "later", "qwen2", **plain)
+    later = write_backbone(tmp_path / "later", "qwen2", **plain, **sizes)
     config, folder = Checkpoint(later).config, tmp_path / "first"
     shutil.copytree(later, folder, ignore=shutil.ignore_patterns("token*", "generation*"))
 
@@ -75,7 +77,18 @@ def test_qwen1_is_qwen2_under_other_names(tmp_path):
     words = [bytes([i]) for i in range(256)] + [b"12", b"Hi"]
     lines = (f"{base64.b64encode(word).decode()} {rank}\n" for rank, word in enumerate(words))
     (folder / "qwen.tiktoken").write_text("".join(lines))
+    return folder, later
 
+
+@pytest.mark.gpu
+def test_qwen1_on_the_gpu(tmp_path, monkeypatch):
+    folder, _ = write_qwen1(tmp_path, hidden_size=512, head_dim=128)
+    texts = ["The quick brown fox? " * 5, "Hi 12"]
+    check_rounding_on_gpu(folder, texts, monkeypatch, max_running=4, kv_tokens=1024)
+
+
+def test_qwen1_is_qwen2_under_other_names(tmp_path):
+    folder, later = write_qwen1(tmp_path)
     rig = Rig(folder)
     text, job = rendered(rig.frontend, [user("Hi 12")])
     assert text == (

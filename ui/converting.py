@@ -41,7 +41,7 @@ async def convert(
         except LoadError as error:
             raise InvalidInput(str(error)) from None
     options = {name: value for name, value in settings.options().items() if name in _SETTINGS}
-    reader = PageReader(syntax.prompt, syntax.markup, {**syntax.options, **options})
+    reader = PageReader(syntax.prompt, syntax.markup, {**syntax.options, **options}, syntax.tables)
     served, name = _ServedModel(client, model.id), PurePosixPath(file.name).stem or "document"
     entries = await asyncio.to_thread(pages.split, Entry(file.name, path), {})
     result.conversion = done = Conversion(name, len(entries))

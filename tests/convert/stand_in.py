@@ -20,6 +20,7 @@ from vlm.convert.job import ConvertJob
 from vlm.models.registry import FAMILIES
 from vlm.processors.syntax.types import PageSyntax, ReplySyntax
 
+REGIONS = PageSyntax("Read.", "regions")
 LOOP = asyncio.new_event_loop()
 Thread(target=LOOP.run_forever, daemon=True).start()
 
@@ -56,9 +57,9 @@ def document(path, *numbers):
     Path(path).write_bytes(saved(first, kind, save_all=bool(rest), append_images=rest))
 
 
-def convert(inputs, reader=None, output="out", **options):
+def convert(inputs, reader=None, output="out", syntax=REGIONS, **options):
     """Returns the documents, by their sources."""
-    family = replace(FAMILIES["qwen2"], syntax=ReplySyntax(pages=PageSyntax("Read.", "regions")))
+    family = replace(FAMILIES["qwen2"], syntax=ReplySyntax(pages=syntax))
     documents = {}
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
         patch.setitem(FAMILIES, "reader", family)

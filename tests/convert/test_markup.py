@@ -66,10 +66,10 @@ def test_an_item_keeps_its_printed_number_and_gets_no_second_bullet():
     assert as_markdown(page) == "7. Seven\n- Dot\n- -1"
 
 
-def test_a_table_that_was_placed_but_not_read_becomes_a_figure():
+def test_what_was_placed_but_not_read_keeps_its_box():
     pytest.importorskip("docling_core")
-    _, table = READERS["doctags"](f"<doctag><text>{AT}One</text><otsl>{AT}</otsl></doctag>")
-    assert table.is_figure and table.box == (0.1, 0.2, 0.5, 1.0)
+    code, table = READERS["doctags"](f"<doctag><code>{AT}</code><otsl>{AT}<ecel><nl></otsl>")
+    assert code.is_figure and table == blocks.Block("table", "", "", (0.1, 0.2, 0.5, 1.0))
 
 
 def test_doctags_that_are_cut_off_keep_their_text():

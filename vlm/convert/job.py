@@ -139,8 +139,10 @@ class ConvertJob:
     def _reader(self, syntax: PageSyntax) -> PageReader:
         if syntax.markup == "doctags":
             doctags.require()
-        prompt = syntax.prompt if self._prompt is None else self._prompt
-        return PageReader(prompt, syntax.markup, {**syntax.options, **self._options})
+        options = {**syntax.options, **self._options}
+        if self._prompt is not None:  # it may ask for something other than the page's tables
+            return PageReader(self._prompt, syntax.markup, options)
+        return PageReader(syntax.prompt, syntax.markup, options, syntax.tables)
 
     def _read(
         self,

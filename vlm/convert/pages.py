@@ -3,15 +3,15 @@
 import io
 import math
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from threading import Lock
 
 from msgspec.structs import replace
-from PIL import Image
+from PIL import Image, ImageStat
 
 from vlm.batch.outage import patiently
 from vlm.batch.rows import Entry
-from vlm.convert.markup.blocks import Block
+from vlm.convert.markup.blocks import Block, Box, box_of
 from vlm.errors import InvalidInput
 from vlm.processors.media.pages import select
 from vlm.processors.media.pictures import Picture, open_pictures
@@ -24,6 +24,7 @@ IDENTITY = frozenset({"page", "digest"})  # the columns that tell a page from a 
 _POLICY = MediaPolicy(max_items=1_000_000)
 _OPEN = 4  # documents; pages come in order, so a long one is read and hashed only once
 _GRAIN, _CONTRAST = 4, 20  # a page is blank if its means over squares this wide differ so little
+_MARGIN = 0.006  # of the page, around a block that the model is to read, since boxes are tight
 
 _opened: OrderedDict[tuple[str, str], list[Picture]] = OrderedDict()
 _opening = Lock()
@@ -85,6 +86,46 @@ def crop_figures(image: Image.Image, blocks: Sequence[Block]) -> list[bytes]:
             image.crop(in_pixels(block, image.size)).save(file := io.BytesIO(), "PNG")
             files.append(file.getvalue())
     return files
+
+
+def cut_out(image: Image.Image, block: Block) -> Image.Image:
+    """Returns a block's part of the page, with a narrow margin."""
+    return image.crop(_with_margin(block, image.size))
+
+
+def grown(image: Image.Image, block: Block) -> Box:
+    """Returns a block's box, whose top and bottom have moved out to the nearest blank strips.
+
+    An edge that has no such strip beyond it, as in a photo, stays where it is.
+    """
+    assert block.box is not None
+    left, _, right, _ = _with_margin(block, image.size)
+    x0, y0, x1, y1 = block.box
+    top, bottom, height = round(y0 * image.height), round(y1 * image.height), image.height
+
+    def blank(starts: range) -> Iterator[int]:
+        return (y for y in starts if is_blank(image.crop((left, y, right, y + _GRAIN))))
+
+    top = next(blank(range(top - _GRAIN, -1, -1)), top - _GRAIN) + _GRAIN
+    bottom = next(blank(range(bottom, height - _GRAIN + 1)), bottom)
+    return x0, top / height, x1, bottom / height
+
+
+def without(image: Image.Image, blocks: Sequence[Block]) -> Image.Image:
+    """Returns a copy of a page on which these blocks are painted over in their paper's colour."""
+    rest = image.copy()
+    for block in blocks:
+        box = _with_margin(block, image.size)
+        rest.paste(tuple(ImageStat.Stat(image.crop(box)).median), box)
+    return rest
+
+
+def _with_margin(block: Block, size: Sequence[int]) -> tuple[int, int, int, int]:
+    assert block.box is not None
+    corners = [n + (_MARGIN if i > 1 else -_MARGIN) for i, n in enumerate(block.box)]
+    pixels = in_pixels(replace(block, box=box_of(corners, 1)), size)
+    assert pixels is not None
+    return pixels
 
 
 def _open(document: Entry) -> list[Picture]:

@@ -2,7 +2,7 @@
 
 import asyncio
 import math
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
@@ -16,10 +16,11 @@ from vlm import host
 from vlm.batch.rows import Caption, Deferred, Entry
 from vlm.batch.runners.model import Answer, Ask, Model
 from vlm.batch.trial import Trials, is_suspect, marked
-from vlm.convert import pages
+from vlm.convert import pages, tables
 from vlm.convert.markup import READERS
+from vlm.convert.markup.blocks import Block
 from vlm.processors.media.pictures import Picture
-from vlm.processors.syntax.types import PageMarkup
+from vlm.processors.syntax.types import PageMarkup, TablePrompts
 
 Given = TypeVar("Given")
 Made = TypeVar("Made")
@@ -41,6 +42,7 @@ class PageReader:
     prompt: str
     markup: PageMarkup
     options: Mapping[str, Any]  # the family's, and over those the caller's
+    tables: TablePrompts | None = None
 
     columns = pages.IDENTITY
 
@@ -51,7 +53,7 @@ class PageReader:
 
     async def check(self, model: Model) -> None:
         """Raises InvalidInput for a mistake that would fail every page."""
-        await model.check(self._ask({}))
+        await model.check(Ask(self.prompt, options={**_DEFAULTS, **self.options}))
 
     async def row(self, entry: Entry, model: Model) -> Caption:
         """Returns a page's row. One that still fails keeps what was read of it, with an error."""
@@ -61,40 +63,124 @@ class PageReader:
             sheet = _Sheet(picture, entry.marker and f"{entry.marker}-{entry.columns['page']}")
             if is_suspect(sheet.marker):
                 await desk.aside(desk.trials.survive, partial(pages.draw, entry))
-            try:
-                answer = await self._read(Entry(entry.source, Deferred(sheet.for_model)), model)
-            except _Blank:
-                answer = Answer(finish_reason="stop")
-            found = await desk.aside(partial(self._parse, answer.text), sheet)
+            answers, blocks = await self._read(entry.source, sheet, model)
+            found = await desk.aside(partial(_columns, blocks), sheet)
+        answer = _best(answers)
         fault = _FAULTS.get(answer.finish_reason or "")
-        error = fault and f"{fault.format(answer.completion_tokens)}, in {len(_RETRIES) + 1} tries"
+        error = fault and f"{fault.format(answer.completion_tokens)}, in {len(answers)} tries"
         counts = answer.prompt_tokens, answer.completion_tokens
         columns = {**entry.columns, **found}
         return Caption(entry.source, answer.text, error, answer.finish_reason, *counts, columns)
 
-    async def _read(self, page: Entry, model: Model) -> Answer:
-        answers = []
-        for changes in ({}, *_RETRIES):
-            answers += await model.ask(page, [self._ask(changes)])
-            if answers[-1].finish_reason not in _FAULTS:
-                return answers[-1]
-        return answers[0]  # the others were sampled, and may have more mistakes
-
-    def _ask(self, changes: Mapping[str, Any]) -> Ask:
-        return Ask(self.prompt, options={**_DEFAULTS, **self.options, **changes})
-
-    def _parse(self, text: str, sheet: "_Sheet") -> dict[str, Any]:
-        blocks, image = READERS[self.markup](text) if text else [], sheet.drawn()
-        figures = pages.crop_figures(image, blocks)
-        return {"size": list(image.size), "blocks": msgspec.to_builtins(blocks), "figures": figures}
+    async def _read(
+        self, source: str, sheet: "_Sheet", model: Model
+    ) -> tuple[list[Answer], list[Block]]:
+        """Returns the tries at a page, and its blocks."""
+        look = _Look(source, model, self._desk, self.markup, {**_DEFAULTS, **self.options})
+        answers = [await look.ask(sheet.drawn, self.prompt)]
+        page, retries, apart = sheet.drawn, list(_RETRIES), list[Block]()
+        if _failed(answers[0]) and self.tables:
+            # A model that takes a table for loose texts goes astray, but may read each part alone.
+            apart = await look.read_tables(sheet.drawn(), self.tables)
+        if apart:
+            page, retries = partial(pages.without, sheet.drawn(), apart), [{}, *retries]
+        for changes in retries:
+            if _failed(answers[-1]):
+                answers.append(await look.ask(page, self.prompt, changes))
+        blocks = await look.blocks(_best(answers))
+        if self.tables:
+            for i, block in enumerate(blocks):
+                if tables.is_bare(block):
+                    blocks[i] = await look.reread(sheet.drawn(), block, self.tables)
+            if not _failed(answers[-1]):
+                blocks = await self._desk.aside(tables.with_amounts_paired, blocks)
+                blocks = tables.placed(blocks, apart)
+        return answers, tables.unread_as_figures(blocks)
 
     @cached_property
     def _desk(self) -> "_Desk":
         return _Desk()  # made on first use, so in the process that has the model
 
 
+def _failed(answer: Answer) -> bool:
+    return answer.finish_reason in _FAULTS
+
+
+def _best(answers: Sequence[Answer]) -> Answer:
+    """If all tries have failed it is the first, which was greedy and saw the whole page."""
+    return answers[0] if _failed(answers[-1]) else answers[-1]
+
+
+def _columns(blocks: Sequence[Block], sheet: "_Sheet") -> dict[str, Any]:
+    image = sheet.drawn()
+    figures = pages.crop_figures(image, blocks)
+    return {"size": list(image.size), "blocks": msgspec.to_builtins(blocks), "figures": figures}
+
+
+@dataclass(frozen=True)
+class _Look:
+    """Asks the model about one page, or parts of it."""
+
+    source: str
+    model: Model
+    desk: "_Desk"
+    markup: PageMarkup
+    options: Mapping[str, Any]
+
+    async def ask(
+        self, draw: Callable[[], Image.Image], prompt: str, changes: Mapping[str, Any] = {}
+    ) -> Answer:
+        """Returns the answer about a picture, which is empty if that is blank."""
+
+        def for_model() -> Image.Image:
+            if pages.is_blank(image := draw()):
+                raise _Blank
+            return image
+
+        ask = Ask(prompt, options={**self.options, **changes})
+        try:
+            (answer,) = await self.model.ask(Entry(self.source, Deferred(for_model)), [ask])
+        except _Blank:
+            return Answer(finish_reason="stop")
+        return answer
+
+    async def blocks(self, answer: Answer) -> list[Block]:
+        return await self.desk.aside(READERS[self.markup], answer.text) if answer.text else []
+
+    async def read_tables(self, page: Image.Image, prompts: TablePrompts) -> list[Block]:
+        """Returns those of a page's tables that the model can find, and read from a crop."""
+        found: list[Block] = []
+        for block in await self.blocks(await self.ask(lambda: page, prompts.find)):
+            if block.kind == "table" and block.has_area:
+                # Its box may end a few rows too soon.
+                box = await self.desk.aside(partial(pages.grown, page), block)
+                if not any(other.box and tables.overlap(box, other.box) for other in found):
+                    found.append(await self.reread(page, Block("table", "", "", box), prompts))
+        return [table for table in found if table.text]
+
+    async def reread(self, page: Image.Image, table: Block, prompts: TablePrompts) -> Block:
+        """Returns a table as it is read from a crop, if two readings agree and add rows to it.
+
+        One reading is not to be trusted: a few pixels more or less can move amounts to other rows.
+        """
+        crop = await self.desk.aside(partial(pages.cut_out, page), table)
+        readings: list[Block] = []
+        for along in prompts.tiles:
+            across = math.ceil(along * min(crop.size) / max(crop.size))
+            most = min(along * across * prompts.tile**2, self.options.get("max_pixels") or math.inf)
+            answer = await self.ask(
+                lambda: crop, prompts.read, {"min_pixels": None, "max_pixels": most}
+            )
+            found = [block for block in await self.blocks(answer) if block.kind == "table"]
+            if len(found) == 1 and not _failed(answer):
+                if same := next((x for x in readings if tables.agree(x, found[0])), None):
+                    return tables.fuller(table, same)
+                readings += found
+        return table
+
+
 class _Blank(Exception):
-    """Ends the request for a page that has nothing on it, before the model sees it."""
+    """Ends the request for a picture that has nothing on it, before the model sees it."""
 
 
 @dataclass
@@ -114,11 +200,6 @@ class _Sheet:
             with marked(self.marker):
                 self.image = self.picture.decode()
         return self.image
-
-    def for_model(self) -> Image.Image:
-        if pages.is_blank(self.drawn()):
-            raise _Blank
-        return self.drawn()
 
 
 class _Desk:

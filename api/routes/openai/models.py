@@ -39,7 +39,7 @@ def _cards(info: ModelInfo, request: Request) -> list[Json]:
         "modalities": info.modalities,
         "grounding": "image" in info.modalities,
         "template_kwargs": info.template_options,
-        "pages": {name: getattr(info.pages, name) for name in ("prompt", "markup", "options")},
+        "pages": {n: getattr(info.pages, n) for n in ("prompt", "markup", "options", "tables")},
     }
     cards: list[Json] = [base | {"id": name} for name in (served, *request.app.state.aliases)]
     cards += [base | {"id": name, "parent": served} for name in adapters]

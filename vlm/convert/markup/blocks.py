@@ -22,10 +22,15 @@ class Block(Struct, frozen=True):
     box: Box | None = None
 
     @property
+    def has_area(self) -> bool:
+        """Whether its box covers any of the page."""
+        box = self.box
+        return box is not None and box[0] < box[2] and box[1] < box[3]
+
+    @property
     def is_figure(self) -> bool:
         """Whether it is a picture that can be cut out of its page."""
-        box = self.box
-        return self.kind == "figure" and box is not None and box[0] < box[2] and box[1] < box[3]
+        return self.kind == "figure" and self.has_area
 
 
 def box_of(numbers: Sequence[float], full: float) -> Box:

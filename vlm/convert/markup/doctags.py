@@ -24,7 +24,10 @@ _PLAIN_TEXT = re.compile(r"(</?)(?:paragraph|references|smiles|document_index)>"
 _ELEMENT = re.compile(r"<(/?)(\w+)>")
 _EMPTY = re.compile(r"(?:loc|rec|link)_\d+|[felux]cel|ched|rhed|srow|nl|page_break|_.*_")
 # The model has placed it, but written nothing in it. Cut out as a figure, it is at least not lost.
-_UNREAD = re.compile(r"<(otsl|formula|code)>((?:<loc_\d+>){4})(?:<ecel>|<nl>|\s)*</\1>")
+_UNREAD = re.compile(r"<(formula|code)>((?:<loc_\d+>){4})\s*</\1>")
+# Such a table stays one, since it may be read again. The library needs a cell to keep its box.
+_UNREAD_TABLE = re.compile(r"(<otsl>(?:<loc_\d+>){4})(?:<ecel>|<nl>|\s)*</otsl>")
+_NOTHING = "\ufdd2"  # the text of that cell
 _RUN = re.compile(r">((?:<loc_\d{1,9}>)*)([^<]+)")  # of text, with any box before it
 _MARKER = re.compile(r"^\s*(?:(\d{1,3}[.)])|[-·•▪◦])\s+")  # of a list's item, as it is printed
 _GRID = 500  # steps across a page
@@ -49,7 +52,7 @@ def read_doctags(text: str) -> list[Block]:
         document = DoclingDocument.load_from_doctags(pages)
         items = document.iterate_items(included_content_layers=set(ContentLayer))
         found = [each for item, _ in items if isinstance(item, DocItem) for each in _blocks(item)]
-    if not any(block.text or block.is_figure for block in found):
+    if not any(block.text or block.has_area for block in found):
         # It has no elements, as when one formula was asked for, or is too broken to be parsed.
         bare = " ".join(_own(_ELEMENT.sub(" ", text)).split())
         return [Block("text", bare, blocks.escaped(bare))] if bare else []
@@ -75,6 +78,7 @@ def _mended(text: str) -> str:
     text = re.sub(r"<(?:fcel|ched|rhed|srow)>\s*(?=<(?!loc_))", "<ecel>", text)
     text = re.sub(r"(?<!<nl>)</otsl>", "<nl></otsl>", text)
     text = _UNREAD.sub(r"<picture>\2</picture>", text)
+    text = _UNREAD_TABLE.sub(rf"\1<fcel>{_NOTHING}<nl></otsl>", text)
     lists = re.split(r"(<(?:un)?ordered_list>.*?</(?:un)?ordered_list>)", text, flags=re.DOTALL)
     lists[::2] = [
         re.sub(r"(?s)<list_item>.*?</list_item>", r"<unordered_list>\g<0></unordered_list>", each)
@@ -131,6 +135,8 @@ def _blocks(item: "DocItem") -> Iterator[Block]:
             markdown = blocks.code(text, language.value.lower().replace("unknown", ""))
         case doc.FormulaItem():
             markdown = blocks.formula(text)
+        case doc.TableItem(data=data) if [cell.text for cell in data.table_cells] == [_NOTHING]:
+            yield Block(kind, "", "", box)
         case doc.TableItem(data=data):
             text = markdown = _table(data)
         case doc.KeyValueItem(graph=graph):
@@ -157,4 +163,4 @@ def _table(data: "TableData") -> str:
 
 
 def _own(text: str) -> str:
-    return text.replace(_LESS, "<")
+    return text.replace(_LESS, "<").replace(_NOTHING, "")

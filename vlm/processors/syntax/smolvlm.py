@@ -1,6 +1,6 @@
 """The reply syntax of SmolVLM, and of the Docling models that share its architecture."""
 
-from vlm.processors.syntax.types import PageSyntax, ReplySyntax
+from vlm.processors.syntax.types import PageSyntax, ReplySyntax, TablePrompts
 
 # DocTags, Docling's markup for a page. Some tokens are only the start of a tag, as "<key_" is.
 DOCTAGS = (
@@ -12,5 +12,12 @@ DOCTAGS = (
 
 SMOLVLM = ReplySyntax(
     content_tokens=f"</?({DOCTAGS})>?",
-    pages=PageSyntax("Convert this page to docling.", "doctags", sign="<doctag>"),
+    pages=PageSyntax(
+        "Convert this page to docling.",
+        "doctags",
+        sign="<doctag>",
+        tables=TablePrompts(
+            "Find all 'table' elements on the page.", "Convert table to OTSL.", 512, (3, 2, 4)
+        ),
+    ),
 )

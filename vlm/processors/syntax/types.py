@@ -155,6 +155,16 @@ class Boxes:
 
 
 @dataclass(frozen=True)
+class TablePrompts:
+    """How to ask about tables alone. The answers are in the page's markup."""
+
+    find: str  # for the boxes of a page's tables
+    read: str  # for a table that has been cut out
+    tile: int  # the side of the squares in which the model takes a picture, in pixels
+    tiles: tuple[int, ...]  # how many go along such a table, in each reading of it
+
+
+@dataclass(frozen=True)
 class PageSyntax:
     """How to ask for the text of a whole page, and the markup that it comes in."""
 
@@ -162,6 +172,7 @@ class PageSyntax:
     markup: PageMarkup = "markdown"
     options: Mapping[str, Any] = field(default_factory=dict)  # of the request
     sign: str | None = None  # only those of the family's checkpoints with this token read so
+    tables: TablePrompts | None = None  # with these, a page's tables are mended
 
 
 GENERIC_PAGES = PageSyntax(

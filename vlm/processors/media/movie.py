@@ -1,6 +1,7 @@
 """Video files. Packets give every frame's time; only the frames asked for become pictures."""
 
 import itertools
+import math
 import struct
 import threading
 from array import array
@@ -28,13 +29,14 @@ from vlm.processors.media.colour import Colour, to_srgb
 from vlm.processors.media.display import on_background
 from vlm.processors.media.policy import MediaPolicy
 from vlm.processors.media.resize import padded
-from vlm.processors.media.sharing import core, reserve
+from vlm.processors.media.sharing import core, idle_cores, reserve
 
 _CORES = host.cores()
 _DECODERS = min(_CORES, 16)
 _DECODER_BYTES = 128_000_000 * _DECODERS  # for one video's decoders; large frames get fewer
 _PIXEL_RATE = 1e9  # about what one core decodes in a second
 _KEPT_COST = 8  # converting and resizing a frame, in decoded frames
+_LEAST_SHARE = 0.25  # seconds of work for each decoder, while no core is idle
 # Threads enough for every video, so that only `core` decides whose turn it is.
 _pool = ThreadPoolExecutor(1024, "vlm-video")
 _finishers = ThreadPoolExecutor(_DECODERS, "vlm-frame")
@@ -111,9 +113,12 @@ class Movie:
             (key, {stamps[place]: place for place in places})
             for key, places in itertools.groupby(range(len(frames)), keys.tolist().__getitem__)
         ]
-        decoders = min(len(groups), self._decoders)
         passed = sum(self._frames_between(key, max(wanted)) for key, wanted in groups)
         seconds = (passed + _KEPT_COST * len(frames)) * self._pixels / _PIXEL_RATE
+        # Each decoder and thread has to be set up, which pays only if it finds a core.
+        cores = max(idle_cores(), math.ceil(seconds / _LEAST_SHARE))
+        decoders = min(len(groups), self._decoders, cores)
+        threads = min(min(cores, _CORES) // decoders, 8)
 
         def finish(place: int, frame: av.VideoFrame) -> None:
             image = _to_image(frame, self._background)
@@ -121,7 +126,6 @@ class Movie:
 
         def work(share: int) -> None:
             # Converting and resizing cost more than decoding, so they run a few frames behind it.
-            threads = min(_CORES // decoders, 8)
             behind: deque[Future[None]] = deque()
             with core(seconds), self._open(threads) as track:
                 for key, wanted in groups[share::decoders]:

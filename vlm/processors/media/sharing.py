@@ -117,6 +117,10 @@ class _Cores:
         self._free, self._lock, self._arrivals = count, threading.Lock(), itertools.count()
         self._waiting: list[tuple[float, int, threading.Event]] = []
 
+    @property
+    def idle(self) -> int:
+        return self._free
+
     def exchange(self, give: bool, due: float | None) -> None:
         """Gives a core back if `give`, and waits for one if `due` is set. It may be the same."""
         turn = threading.Event()
@@ -141,6 +145,11 @@ class _Cores:
 _cores = _Cores(host.cores())
 _current: ContextVar[Work | None] = ContextVar("work", default=None)
 _on_core_since: ContextVar[float | None] = ContextVar("on_core_since", default=None)
+
+
+def idle_cores() -> int:
+    """Returns how many cores no decode is using just now."""
+    return _cores.idle
 
 
 def reserve(size: int) -> None:

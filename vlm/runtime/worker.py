@@ -85,8 +85,10 @@ def load_model(
         backend.limit_memory(config.max_memory)
     torch.manual_seed(0)
     kept = [x.shape for x in whole.decoder.cached_layers.values() if isinstance(x, KVGroup)]
-    with ThreadPoolExecutor(1) as aside:  # if it fails, the first real use fails too, and reports
-        aside.submit(backend.prepare, whole.decoder.config.vocab_size, kept)
+    decoder = whole.decoder.config
+    with ThreadPoolExecutor() as threads:
+        for task in backend.preparations(decoder.width, decoder.vocab_size, kept):
+            threads.submit(task)  # if it fails, so does the first real use, which reports that
         source = stored or RandomTensors()
         model = build(checkpoint, source, backend, additions, config.quantization)
     if stored:

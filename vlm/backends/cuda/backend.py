@@ -5,7 +5,7 @@ import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from importlib import import_module
 from importlib.util import find_spec
 
@@ -97,12 +97,23 @@ class CudaBackend(Backend):
         self._side_stream = torch.cuda.Stream()
         self._flashinfer_works: dict[AttentionShape, bool] = {}
 
-    def prepare(self, vocab_size: int, shapes: Iterable[AttentionShape]) -> None:
+    def preparations(
+        self, width: int, vocab_size: int, shapes: Iterable[AttentionShape]
+    ) -> list[Callable[[], object]]:
+        row = torch.zeros(1, width, dtype=self.dtype, device=self.device)
+        counts = row.new_zeros(1, vocab_size, dtype=torch.int32)
+
+        def call(kernel: Callable[..., object], *arguments: object) -> None:
+            with torch.cuda.device(self.device):  # each thread has its own current device
+                kernel(*arguments)
+
+        tasks: list[Callable[[], object]] = [
+            partial(call, self.sample, counts.to(self.dtype), [Draw()], counts, None),
+            *(partial(call, self.norm, row, each, row[0], None, 1.0) for each in (None, row)),
+        ]
         if any(map(self._suits_flashinfer, shapes)):
-            import_module("flashinfer")
-        with torch.cuda.device(self.device):
-            counts = torch.zeros(1, vocab_size, dtype=torch.int32, device=self.device)
-            self.sample(counts.to(self.dtype), [Draw()], counts, None)
+            tasks.append(partial(import_module, "flashinfer"))
+        return tasks
 
     def upload(self, array: np.ndarray, into: Tensor | None = None) -> Tensor:
         # Torch reuses a pinned block only once its copy is done, so each step owns its staging.

@@ -88,8 +88,11 @@ class Backend:
             raise LoadError(f"the {self.name} has no FP8; {flag} fp8 needs Ada, Hopper or later")
         self.fp8_weights, self.cache_dtype = weights, FP8 if cache else self.dtype
 
-    def prepare(self, vocab_size: int, shapes: Iterable[AttentionShape]) -> None:
-        """Import and compile ahead what such a model will need. It may run beside the loader."""
+    def preparations(
+        self, width: int, vocab_size: int, shapes: Iterable[AttentionShape]
+    ) -> list[Callable[[], object]]:
+        """List imports and first calls that such a decoder needs. Each may run on a thread."""
+        return []
 
     # The device
 

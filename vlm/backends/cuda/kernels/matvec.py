@@ -37,9 +37,7 @@ def _matvec(
     else:
         rows = tl.minimum(index, OUTPUTS - 1)
     weight += rows.to(tl.int64)[:, None] * INPUTS
-    loads_first: tl.constexpr = TOKENS == 1 and experts is None  # Triton pipelines the other loop
-    if not loads_first:
-        wait_for_inputs()
+    wait_for_inputs()
     if experts is not None:
         pair, height = tl.program_id(1), OUTPUTS if GATE is None else 2 * OUTPUTS
         first = tl.load(experts + pair).to(tl.int64) * height
@@ -54,8 +52,6 @@ def _matvec(
         columns = at + tl.arange(0, COLUMNS)[None, :]
         inside = columns < INPUTS
         tile = tl.load(weight + columns, inside, 0.0, eviction_policy="evict_first")
-        if loads_first and at == 0:
-            wait_for_inputs()  # so far it has read only weights
         if TOKENS == 1:
             sums += tile.to(tl.float32) * tl.load(x + columns, inside, 0.0).to(tl.float32)
         else:

@@ -137,6 +137,28 @@ def test_a_page_is_tried_again_and_marked_if_it_still_fails():
     assert (reader.read, numbers(found.path)) == ([3], [1, 2, 3])
 
 
+def test_a_page_from_a_sampled_try_is_said_to_be_worth_checking(caplog):
+    caplog.set_level("INFO", "vlm")
+    document("a.pdf", 1, 2)
+    looping = Reader(lambda n, asked: n == 2 and not asked["temperature"] and Answer("", "length"))
+    note = "> **Page 2 is worth checking:** it was read on a second, sampled try"
+    for reader in (looping, resumed := Reader()):
+        caplog.clear()
+        found = convert("a.pdf", reader)["a.pdf"]
+        assert (found.sampled_pages, found.failed_pages) == ((2,), {})
+        assert found.path.read_text().endswith(f"Page 1\n\n<!-- page 2 -->\n\n{note}\n\nPage 2\n")
+        assert "'a.pdf': page 2: read on a" in caplog.text and "1 read on a" in caplog.text
+
+    def sampled():
+        path = convert("a.pdf", resumed, format="json")["a.pdf"].path
+        return [page.get("sampled") for page in json.loads(path.read_text())["pages"]]
+
+    assert sampled() == [False, True]
+    rows = Path("out/.vlm-convert/pages.jsonl")
+    rows.write_text(re.sub(r', ?"sampled": ?\w+', "", rows.read_text()))
+    assert sampled() == [None, None] and not resumed.read
+
+
 def test_no_other_file_is_replaced():
     for name in ("theirs", "edited"):
         document(f"in/{name}.png", 1)

@@ -10,10 +10,10 @@ from PIL import Image, ImageDraw
 
 from tests.api.scripted import scripted_server
 from tests.convert.stand_in import Reader, convert
-from vlm import RemoteVLM
+from vlm import InvalidInput, RemoteVLM
 from vlm.batch.runners.model import Answer
+from vlm.convert.amounts import with_amounts_paired
 from vlm.convert.markup.blocks import Block
-from vlm.convert.tables import with_amounts_paired
 from vlm.models.registry import FAMILIES
 from vlm.processors.syntax.smolvlm import SMOLVLM
 
@@ -47,7 +47,9 @@ class Scripted(Reader):
         self.pictures += await asyncio.to_thread(entry.contents)
         self.prompts.append(asks[0].text)
         self.tiles.append(asks[0].options.get("max_pixels", 0) / 512**2)
-        return [self.answers.pop(0)]
+        if isinstance(answer := self.answers.pop(0), Exception):
+            raise answer
+        return [answer]
 
 
 @pytest.fixture
@@ -106,15 +108,59 @@ def test_a_page_that_fails_is_read_apart_from_its_tables(read):
     assert crop.tobytes() == page.crop((47, 197, 453, 303)).tobytes()
     page.paste(PAPER, (0, 100, 500, 350))
     assert rest.tobytes() == page.tobytes()
+    assert '"sampled":false' in Path("out/a.json").read_text()
+
+
+EMPTY = element("otsl", "")
 
 
 @pytest.mark.parametrize(
-    ("asides", "tries"),
-    [([done(BELOW)], 3), ([RIGHT, RIGHT, WRONG, LOOPED], 3), ([RIGHT, RIGHT, RIGHT], 4)],
+    "answers",
+    [
+        [done(ABOVE, EMPTY, element("otsl", HEAD, 201, 301), BELOW), RIGHT, RIGHT],
+        [LOOPED, RIGHT, RIGHT, RIGHT, done(ABOVE, EMPTY, BELOW)],
+    ],
+    ids=["placed twice", "placed where it was painted out"],
+)
+def test_a_table_is_given_once(read, answers):
+    assert read(Scripted(*answers)) == ["Above", WHOLE, "Below"]
+
+
+def test_prose_that_is_painted_out_with_a_table_is_kept_from_the_first_try(read):
+    lines = [element("text", text, 280, 290) for text in ("Item Cost Tea", "Pay by May")]
+    first = Answer("".join(lines * 2), "repetition")
+    model = Scripted(first, RIGHT, RIGHT, RIGHT, done(ABOVE, BELOW))
+    assert read(model) == ["Above", WHOLE, "Pay by May", "Below"]
+
+
+@pytest.mark.parametrize(
+    ("options", "tiles"),
+    [({"detail": "low"}, []), ({"max_pixels": 2 * 512**2}, []), ({"max_pixels": 2**20}, [3, 2])],
+)
+def test_a_crop_is_never_read_twice_at_one_size(read, options, tiles):
+    model = Scripted(done(EMPTY), WRONG, RIGHT, WRONG)
+    assert read(model, **options) == ["figure"] and model.tiles[1:] == tiles
+
+
+def test_a_refused_crop_does_not_cost_the_page(read, caplog):
+    assert read(Scripted(done(ABOVE, EMPTY), *[InvalidInput("too long")] * 3)) == [
+        "Above",
+        "figure",
+    ]
+    assert "refused: too long" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("asides", "tries", "kept"),
+    [
+        ([done(BELOW)], 3, "Item"),
+        ([RIGHT, RIGHT, WRONG, LOOPED], 3, "Item"),
+        ([RIGHT] * 3, 4, WHOLE),
+    ],
     ids=["no table", "a table that cannot be read stays on the page", "a table"],
 )
-def test_a_page_that_always_fails_keeps_its_first_try(read, asides, tries):
-    assert read(Scripted(LOOPED, *asides, *[Answer(BELOW, "length")] * (tries - 1))) == ["Item"]
+def test_a_page_that_always_fails_keeps_its_first_try(read, asides, tries, kept):
+    assert read(Scripted(LOOPED, *asides, *[Answer(BELOW, "length")] * (tries - 1))) == [kept]
     assert f"repeated itself, in {tries} tries" in Path("out/a.json").read_text()
 
 
@@ -163,8 +209,12 @@ def test_amounts_are_paired_with_the_labels_on_their_lines():
         [*LABELS, *PRICES, *(line("1", 40, top) for top in (20, 28, 40))],
         [*(line("A paragraph", 10, top, 7) for top in (20, 28, 39)), *PRICES],
         [*LABELS, *(line("Other words", 70, top) for top in (20, 28, 40))],
+        [
+            *LABELS,
+            *(line(x, left, top) for x, left in (("1", 50), ("Step", 72)) for top in (20, 28, 40)),
+        ],
     ],
-    ids=["few", "parted", "unaligned", "more columns", "line numbers", "two columns of prose"],
+    ids=["few", "parted", "unaligned", "more columns", "line numbers", "prose", "a list beside"],
 )
 def test_other_layouts_stay_as_they_are(blocks):
     assert with_amounts_paired(blocks) == blocks

@@ -19,6 +19,8 @@ from vlm.errors import InvalidInput
 
 Format = Literal["markdown", "json"]
 
+SAMPLED = "read on a second, sampled try"
+
 
 @dataclass(frozen=True)
 class Document:
@@ -29,6 +31,7 @@ class Document:
     pages: int = 0
     failed_pages: dict[int, str] = field(default_factory=dict)  # each is marked in the file
     error: str | None = None
+    sampled_pages: tuple[int, ...] = ()  # read on a second, sampled try, and so worth checking
 
 
 class Page(Struct, frozen=True):
@@ -38,6 +41,7 @@ class Page(Struct, frozen=True):
     error: str | None
     size: tuple[int, int] | None = None
     blocks: list[Block] = []
+    sampled: bool | None = None  # None if the row does not say
 
 
 @dataclass
@@ -48,6 +52,7 @@ class _Open:
     pages: int
     missing: int
     failed: dict[int, str] = field(default_factory=dict)
+    sampled: list[int] = field(default_factory=list)
     error: str | None = None
 
 
@@ -88,6 +93,8 @@ class Binder:
         )
         if page.error:
             document.failed[page.page] = page.error
+        if page.sampled:
+            document.sampled.append(page.page)
         document.missing -= 1
         return None if document.missing else self._finish(name)
 
@@ -111,8 +118,10 @@ class Binder:
             return Document(done.source, error=str(error)), True
         finally:
             self._pages.execute("delete from t where name = ?", [name])
-        failed = dict(sorted(done.failed.items()))
-        return Document(done.source, self._folder.path / file, done.pages, failed), new
+        failed, sampled = dict(sorted(done.failed.items())), tuple(sorted(done.sampled))
+        return Document(
+            done.source, self._folder.path / file, done.pages, failed, None, sampled
+        ), new
 
     def _in_order(self, name: str) -> Iterator[Page]:
         query = "select page from t where name = ? order by number"
@@ -142,6 +151,8 @@ def page_markdown(name: str, page: Page) -> str:
     if page.error:
         state = "is incomplete" if page.blocks else "is missing"
         parts.insert(0, f"> **Page {page.page} {state}:** {escaped(page.error)}")
+    if page.sampled:
+        parts.insert(0, f"> **Page {page.page} is worth checking:** it was {SAMPLED}")
     if not any(parts):
         return ""
     return "\n\n".join([f"<!-- page {page.page} -->", *filter(None, parts)]) + "\n"
@@ -163,5 +174,7 @@ def _json(name: str, source: str, stored: Iterator[Page]) -> Iterator[bytes]:
             for block, file in linked(name, page)
         ]
         fields = {"page": page.page, "width": width, "height": height, "error": page.error}
+        if page.sampled is not None:
+            fields["sampled"] = page.sampled
         yield b"," * bool(i) + b"\n" + msgspec.json.encode(fields | {"blocks": blocks})
     yield b"\n]}\n"

@@ -25,7 +25,7 @@ from vlm.batch.sources.manifests import Reading
 from vlm.batch.store.store import Destination, Store
 from vlm.config import EngineConfig
 from vlm.convert import pages
-from vlm.convert.binder import Binder, Document, Format
+from vlm.convert.binder import SAMPLED, Binder, Document, Format
 from vlm.convert.folder import FIGURES, STATE, Folder
 from vlm.convert.markup import doctags
 from vlm.convert.reader import PageReader
@@ -44,7 +44,7 @@ from vlm.validate import validate
 log = logging.getLogger("vlm")
 
 _CLIPS = {name for names in DEMUXERS.values() for name in names.split()}
-_NAMED_FAILURES = 20  # in the summary; the files and the report have them all
+_NAMED = 20  # failures in the summary, and as many sampled pages; the files mark them all
 
 
 class ConvertOptions(EmbedOptions, SamplingOptions, total=False):
@@ -94,7 +94,8 @@ class ConvertJob:
         self._on_document = on_document
         self._places: dict[str, int] = {}  # of the unfinished documents, by their names
         self._failures: list[str] = []
-        self._textless = 0  # pages
+        self._doubts: list[str] = []
+        self._textless = self._sampled = 0  # pages
 
     @property
     def failed(self) -> bool:
@@ -221,8 +222,13 @@ class ConvertJob:
         self._counts["failed" if document.error else "written" if new else "unchanged"] += 1
         problems = [f"page {n}: {error}" for n, error in document.failed_pages.items()]
         for problem in [document.error] if document.error else problems:
-            if len(self._failures) < _NAMED_FAILURES:
+            if len(self._failures) < _NAMED:
                 self._failures.append(f"{document.source[:200]!r}: {problem}")
+        self._sampled += len(document.sampled_pages)
+        for n in document.sampled_pages[: _NAMED - len(self._doubts)]:
+            self._doubts.append(
+                f"{document.source[:200]!r}: page {n}: {SAMPLED}, and worth checking"
+            )
         if document.error and self._report:
             self._report.add(Entry(""), {"source": document.source, "error": document.error})
         self._on_document(place, document)
@@ -232,12 +238,13 @@ class ConvertJob:
         failed = counts["failed"] + progress.failed + progress.failed_earlier
         files = f"{counts.pop('written', 0):,} written to {self._output}"
         files += "".join(f", {count:,} {what}" for what, count in counts.items() if count)
-        textless = [f"{self._textless:,} blank or only pictures"] * bool(self._textless)
-        summary = f"documents: {files}; pages: {progress.summary(textless + listing.summary())}"
+        kinds = {"blank or only pictures": self._textless, SAMPLED: self._sampled}
+        notes = [f"{count:,} {what}" for what, count in kinds.items() if count]
+        summary = f"documents: {files}; pages: {progress.summary(notes + listing.summary())}"
         if not complete:
             summary = f"stopped early: {summary}; the same command resumes"
-        for failure in self._failures:
-            log.warning("%s", failure)
+        for line in self._doubts + self._failures:
+            log.warning("%s", line)
         log.info("%s", summary)
         if self._report:
             with writing(self._report.path):

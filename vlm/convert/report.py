@@ -7,7 +7,7 @@ from PIL import Image
 from vlm.batch.report import Report
 from vlm.batch.rows import Entry, Record
 from vlm.convert import pages
-from vlm.convert.binder import Page
+from vlm.convert.binder import SAMPLED, Page
 from vlm.convert.markup.blocks import joined
 
 
@@ -24,7 +24,7 @@ class PageReport(Report):
     def add_page(self, entry: Entry, record: Record) -> None:
         """Offers a stored page to the sample, or to the list of failures."""
         page = msgspec.convert(record, Page)
-        title = f"{entry.source[:400]}, page {page.page}"
+        title = f"{entry.source[:400]}, page {page.page}" + f" ({SAMPLED})" * bool(page.sampled)
         shown = {"source": title, "text": joined(page.blocks), "error": page.error}
         self.add(
             replace(entry, source=f"{entry.source}\0{page.page:09}"), shown

@@ -1,85 +1,37 @@
 """The `vlm` command. Results go to stdout, and all else to stderr."""
 
-import io
-import logging
 import os
+import signal
 import sys
-from argparse import ArgumentParser, Namespace
-from collections.abc import Sequence
-from importlib import import_module
-from pkgutil import iter_modules
-from types import ModuleType
-from typing import NoReturn
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
-from vlm import VLMError, __version__, logs
-from vlm_api.cli import commands
-
-
-class _Parser(ArgumentParser):
-    """Reports a mistake in one line, without the usage."""
-
-    def error(self, message: str) -> NoReturn:
-        self.exit(2, f"{self.prog}: error: {message} (see {self.prog} --help)\n")
+_INTERRUPTED = 128 + signal.SIGINT
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Runs one command, and returns its exit status."""
     try:
-        command, flags = parse(sys.argv[1:] if arguments is None else arguments)
-        logs.configure(logging.getLevelNamesMapping()[flags.log_level.upper()], flags.log_format)
-        if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding.lower() != "utf-8":
-            sys.stdout.reconfigure(errors="backslashreplace")  # a reply may hold any character
-        return int(command.run(flags))
-    except VLMError as error:
-        if logs.current_format() == "json":
-            logging.getLogger("vlm").error("%s", error)
-        else:
-            print(f"vlm: error: {error}", file=sys.stderr)
-        return 1
+        with _ending_on_ctrl_c():  # so the imports at the top of this file must stay few
+            from vlm_api.cli import dispatch
+
+            given = sys.argv[1:] if arguments is None else arguments
+            dispatch.command_of(given)
+        return dispatch.run(given)
     except KeyboardInterrupt:
-        return 130
-    except BrokenPipeError:  # as after `| head`; Python would complain again when it flushes
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
+        return _INTERRUPTED
 
 
-def parse(arguments: Sequence[str]) -> tuple[ModuleType, Namespace]:
-    """Returns the module of the command that is named, and its flags.
-
-    A command's module has `add_flags` and `run`, and may have a `parse` of its own.
-    """
-    name, *given = arguments or [""]
-    if name not in _names():  # only the listing of all commands pays for importing them all
-        name = whole_parser().parse_args(arguments[:1]).command
-    command = import_module(f"{commands.__name__}.{name}")
-    parser = _Parser(prog=f"vlm {name}", description=command.__doc__, allow_abbrev=False)
-    _add_flags(parser, command)
-    return command, getattr(command, "parse", _Parser.parse_intermixed_args)(parser, given)
-
-
-def whole_parser() -> ArgumentParser:
-    """Builds the parser of all commands, for --help and for shell completion."""
-    parser = _Parser(prog="vlm", description="Serves vision-language models.")
-    parser.add_argument("--version", action="version", version=f"vlm {__version__}")
-    listing = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for name in _names():
-        command = import_module(f"{commands.__name__}.{name}")
-        summary = (command.__doc__ or "").partition("\n")[0]
-        _add_flags(listing.add_parser(name, help=summary), command)
-    return parser
-
-
-def _names() -> list[str]:
-    return [module.name for module in iter_modules(commands.__path__)]
-
-
-def _add_flags(parser: ArgumentParser, command: ModuleType) -> None:
-    command.add_flags(parser)
-    add = parser.add_argument_group("log").add_argument
-    add("--log-level", choices=logs.LEVELS, default="info", help="default: %(default)s")
-    add(
-        "--log-format",
-        choices=logs.FORMATS,
-        default=parser.get_default("log_format") or "plain",
-        help="text and json have the time and the level (default: %(default)s)",
-    )
+@contextmanager
+def _ending_on_ctrl_c() -> Iterator[None]:
+    """Ends the process with no exception, which an import might swallow or turn into another."""
+    usual = signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    if not usual or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    signal.signal(signal.SIGINT, lambda *_: os._exit(_INTERRUPTED))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, signal.default_int_handler)

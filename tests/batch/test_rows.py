@@ -12,7 +12,7 @@ from tests.processors.media.drawn import coloured_pages, movie, recording, tone
 from tests.support.pictures import scene
 from vlm import InvalidInput
 from vlm.batch.sources.row_options import seconds
-from vlm_api.cli import parse
+from vlm_api.cli.dispatch import parse
 
 SHORT = {"max_tokens": 3, "temperature": 0}
 PDF = coloured_pages(["red", "green", "blue"], "PDF")

@@ -8,7 +8,8 @@ import pytest
 from vlm import LoadError
 from vlm.config import engine_config
 from vlm.engine.engine import Engine
-from vlm_api.cli import main, parse, vllm_flags
+from vlm_api.cli import main, vllm_flags
+from vlm_api.cli.dispatch import parse
 from vlm_api.cli.flags import client_policy, engine_options
 
 

@@ -5,7 +5,7 @@ For example, in ~/.bashrc: eval "$(vlm completion bash)"
 
 from argparse import ArgumentParser, Namespace
 
-from vlm_api.cli import whole_parser
+from vlm_api.cli.dispatch import whole_parser
 
 
 def add_flags(parser: ArgumentParser) -> None:

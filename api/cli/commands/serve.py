@@ -40,7 +40,6 @@ from vlm_api.cli.flags import (
 )
 from vlm_api.cli.storage_flags import add_storage_flags, open_storage
 from vlm_api.server.queue import Queue
-from vlm_ui.mount import WebChat
 
 if TYPE_CHECKING:
     from vlm_api.server.replicas import Replicas
@@ -155,6 +154,7 @@ def _serve(flags: Namespace, stack: ExitStack) -> int:
     started = _in_background(engine.start)
     from vlm_api.app import create_app  # FastAPI takes a second to import, so the model loads first
     from vlm_api.server.http import Server
+    from vlm_ui.mount import WebChat
 
     address, port = listener.getsockname()[:2]
     is_local = ipaddress.ip_address(address).is_loopback

@@ -191,3 +191,16 @@ def test_a_budget_ends_the_thinking_in_the_worker(tiny_qwen, tmp_path):
         assert reply.text in form["choice"] and reply.usage.reasoning_tokens < 16
         reply = model.ask("Hi", thinking_token_budget=4, max_tokens=30, temperature=0)
         assert reply.token_ids[:4] == free.token_ids[:4] and reply.text
+
+
+def test_a_checkpoint_with_no_end_token_takes_a_budget_but_no_form(tiny_qwen, tmp_path):
+    folder = shutil.copytree(tiny_qwen, tmp_path / "endless")
+    (folder / "chat_template.jinja").write_text("{{ messages[0].content }}<think>")
+    for file in folder.glob("*.json"):
+        text = file.read_text().replace("<|im_end|>", "<|other|>").replace('"eos_token', '"other')
+        file.write_text(text)
+    (folder / "generation_config.json").write_text('{"eos_token_id": 99999}')  # it has no such row
+    with start(folder) as model:
+        assert model.ask("Hi", thinking_token_budget=4, max_tokens=30, temperature=0).text
+        with pytest.raises(InvalidInput, match=r"structured_outputs needs .* eos_token_id"):
+            model.ask("Hi", structured_outputs={"choice": ["yes", "no"]})

@@ -3,7 +3,7 @@
 import copy
 import re
 from collections.abc import Callable, Sequence
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 import numpy as np
 from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
@@ -122,8 +122,8 @@ class Matchers:
     """Makes the matchers for one model's vocabulary, and caches compiled grammars."""
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_ids: frozenset[int]) -> None:
-        self._vocabulary = _Vocabulary(tokenizer, vocab_size, eos_ids)
-        self._tokenizer = LLTokenizer(TokenizerWrapper(self._vocabulary), eos_token=sorted(eos_ids))
+        self._eos_ids = sorted(i for i in eos_ids if 0 <= i < vocab_size)
+        self._vocabulary = _Vocabulary(tokenizer, vocab_size, self._eos_ids)
         self._compiled: Callable[[str], LLMatcher] = lru_cache(maxsize=32)(self._compile)
 
     def start(self, grammar: str | None, budget: ThinkingBudget | None = None) -> Matcher:
@@ -134,6 +134,11 @@ class Matchers:
         if budget:
             thinking = Thinking(budget, tuple(words(budget.closer)), inside=not budget.opener)
         return Matcher(form, thinking, words)
+
+    @cached_property
+    def _tokenizer(self) -> LLTokenizer:
+        """It needs an end token, which a thinking budget alone does not."""
+        return LLTokenizer(TokenizerWrapper(self._vocabulary), eos_token=self._eos_ids)
 
     def _compile(self, grammar: str) -> LLMatcher:
         limits = LLParserLimits(verbose_errors=False)
@@ -153,10 +158,10 @@ class _Vocabulary:
 
     bos_token_id = None
 
-    def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_ids: frozenset[int]) -> None:
-        self._tokenizer, self.eos_token_id = tokenizer, min(eos_ids)
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_ids: Sequence[int]) -> None:
+        self._tokenizer, self.eos_token_id = tokenizer, min(eos_ids, default=None)
         self.tokens = [tokenizer.token_bytes(i) for i in range(vocab_size)]
-        hidden = self._hidden = (tokenizer.special_ids - tokenizer.marker_ids) | eos_ids
+        hidden = self._hidden = (tokenizer.special_ids - tokenizer.marker_ids).union(eos_ids)
         self.special_token_ids = [i for i in hidden if i < vocab_size]
         self._shown = {name: i for name, i in tokenizer.controls.items() if i not in hidden}
         self._markers = re.compile(f"({any_of(self._shown)})")

@@ -235,6 +235,12 @@ class Intake:
             return form, None
         param = "structured_outputs" if request.structured_outputs else "response_format"
         param = param if answer else "tools"
+        if not self.defaults.has_end_token:
+            raise InvalidInput(
+                f"{param} needs a token that ends the reply, and this checkpoint names none that "
+                "the model can write; set eos_token_id in its generation_config.json",
+                param,
+            )
         for name in ("ignore_eos", "min_tokens", "vllm_xargs"):
             if request.sampling.get(name):
                 raise InvalidInput(

@@ -30,6 +30,11 @@ class SamplingDefaults:
         if not generation_config.get("do_sample"):
             self._defaults["temperature"] = 0.0
 
+    @property
+    def has_end_token(self) -> bool:
+        """Whether the model can write a token that ends its reply."""
+        return any(0 <= token < self._vocab_size for token in self._eos_ids)
+
     def resolve(self, options: SamplingOptions, max_tokens: int) -> Sampling:
         """Returns what the worker samples with. `options` has no None in it."""
         given: dict[str, Any] = {**self._defaults, **options}

@@ -13,7 +13,7 @@ import triton.language as tl
 
 from vlm.backends.cuda.kernels import ptx
 from vlm.backends.reference.quantized import TABLES
-from vlm.backends.types import Code, Quantized
+from vlm.backends.types import Quantized
 
 _SIGNS = tl.constexpr(-0x7FFF8000)  # of both floats in a pair; by itself, it is twice minus zero
 
@@ -28,19 +28,20 @@ class Packing(NamedTuple):
     group: int
     groups: int
     stride: int  # from one group's scales to the next one's
-    table: tuple[int, ...]  # the low bytes of a table's sixteen values, then their high bytes
+    table: tuple[int, ...]  # for NF4: the low bytes of its sixteen values, then their high bytes
 
 
 def packing_of(weight: Quantized, dtype: torch.dtype) -> Packing:
     """Describe a matrix to the kernels, for inputs in `dtype`."""
     outputs, inputs = weight.shape[-2:]
     sizes = outputs, inputs, weight.group, weight.scales.shape[-1], weight.scales.stride(-1)
-    return Packing(weight.code, 32 // weight.bits, *sizes, _table(weight.code, dtype))
+    table = _nf4_table(dtype) if weight.code == "nf4" else ()
+    return Packing(weight.code, 32 // weight.bits, *sizes, table)
 
 
 @cache
-def _table(code: Code, dtype: torch.dtype) -> tuple[int, ...]:
-    values = torch.tensor(TABLES.get(code, [0] * 16), dtype=dtype).view(torch.uint8).view(16, 2)
+def _nf4_table(dtype: torch.dtype) -> tuple[int, ...]:
+    values = torch.tensor(TABLES["nf4"], dtype=dtype).view(torch.uint8).view(16, 2)
     return tuple(values.T.flatten().view(torch.int32).tolist())
 
 

@@ -24,7 +24,7 @@ PNG = b"\x89PNG\r\n\x1a\n"
 
 @pytest.fixture(scope="module")
 def ours(tiny_qwen):
-    flags = "--served-model-name tiny --device cpu --dtype float32 --no-ui"
+    flags = "--served-model-name tiny small --device cpu --dtype float32 --no-ui"
     with Server(tiny_qwen, *flags.split(), "--no-store", key="secret") as running:
         yield running
 
@@ -42,7 +42,7 @@ def test_our_server_gives_the_rows_of_an_engine_in_process(ours, qwen):
 
     with pytest.raises(EngineError, match=r"401.*--api-key"):
         list(RemoteVLM(ours.url, api_key="wrong").caption(inputs))
-    with pytest.raises(InvalidInput, match=r"no model 'big'.*has: tiny"):
+    with pytest.raises(InvalidInput, match=r"no model 'big'.*has: tiny, small"):
         list(RemoteVLM(ours.url, "big", api_key="secret").caption(inputs))
     with pytest.raises(InvalidInput, match="needs logprobs"):
         list(remote.caption(inputs, top_logprobs=2))
@@ -75,6 +75,7 @@ class Other(ThreadingHTTPServer):
     """Answers with what follows a picture's signature. `cue` may return another response."""
 
     request_queue_size = 64
+    cards = ({"id": "theirs"},)
 
     def __init__(self, port=0, cue=lambda word: None):
         super().__init__(("127.0.0.1", port), Handler)
@@ -88,7 +89,7 @@ class Other(ThreadingHTTPServer):
 
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        self.respond(200, {"data": [{"id": "theirs"}]})
+        self.respond(200, {"data": self.server.cards})
 
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
@@ -113,6 +114,17 @@ class Handler(BaseHTTPRequestHandler):
 
 def pictures(count):
     return [PNG + b"%d" % i for i in range(count)]
+
+
+def test_a_model_must_be_named_only_if_the_names_are_of_several():
+    with Other() as server:
+        server.cards = [{"id": name, "root": "acme/model"} for name in "ab"]
+        list(RemoteVLM(server.url).caption(pictures(1)))
+        assert server.seen[-1][2]["model"] == "a"
+        for roots in (["acme/model", "acme/other"], [None, None]):
+            server.cards = [{"id": x, "root": root} for x, root in zip("ab", roots, strict=True)]
+            with pytest.raises(InvalidInput, match="say which model with --model"):
+                list(RemoteVLM(server.url).caption(pictures(1)))
 
 
 def test_it_keeps_as_many_requests_open_as_it_is_told():

@@ -31,6 +31,7 @@ def _cards(info: ModelInfo, request: Request) -> list[Json]:
     served, *adapters = info.names
     base = {
         "id": served,
+        "root": served,  # the same for each of a model's names
         "parent": None,
         "object": "model",
         "created": _STARTED,
@@ -42,7 +43,7 @@ def _cards(info: ModelInfo, request: Request) -> list[Json]:
         "pages": {n: getattr(info.pages, n) for n in ("prompt", "markup", "options", "tables")},
     }
     cards: list[Json] = [base | {"id": name} for name in (served, *request.app.state.aliases)]
-    cards += [base | {"id": name, "parent": served} for name in adapters]
+    cards += [base | {"id": name, "root": name, "parent": served} for name in adapters]
     if not speaks_anthropic(request.scope):
         return cards
     own = {"type": "model", "created_at": datetime.fromtimestamp(_STARTED, UTC)}

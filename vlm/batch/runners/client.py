@@ -58,6 +58,7 @@ class _Datum(Struct):
 
     id: str = ""
     owned_by: str | None = None
+    root: str | None = None  # the names of one model share it
     parent: str | None = None
     pages: Any = None  # how our server's model reads a page
     embedding: list[float] = []

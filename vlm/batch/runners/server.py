@@ -67,9 +67,9 @@ class ServerWorkers:
 
     def _find(self, name: str | None) -> str:
         names = [card.id for card in self._cards.data]
-        bases = [card.id for card in self._cards.data if not card.parent]
-        if name in names or (name is None and len(bases) == 1):
-            return name or bases[0]
+        bases = [card for card in self._cards.data if not card.parent]
+        if name in names or (name is None and len({card.root or card.id for card in bases}) == 1):
+            return name or bases[0].id
         problem = "say which model with --model" if name is None else f"there is no model {name!r}"
         raise InvalidInput(f"{problem}; {self._client.url} has: {', '.join(names):.500}", "model")
 

@@ -75,6 +75,8 @@ def main() -> None:
     dtype = open_backend(device, options.get("dtype", "auto")).dtype
     source = {"pretrained_model_name_or_path": order["model"], "revision": options.get("revision")}
     processor = transformers.AutoProcessor.from_pretrained(**source, padding_side="left")
+    if (tokenizer := processor.tokenizer).pad_token is None:  # padding is masked, so any will do
+        tokenizer.pad_token = tokenizer.eos_token or tokenizer.convert_ids_to_tokens(0)
     model: Any = transformers.AutoModelForImageTextToText.from_pretrained(**source, dtype=dtype)
     model.to(device)
     for name, (size, (warm_up, *requests)) in order["runs"].items():

@@ -51,6 +51,7 @@ def parse(pieces):
         ("[TOOL_CALLS]f[ARGS]{}[TOOL_CALLS]f[CALL_ID]x1[ARGS]{}", ("", "", ["{}", "{}"])),
         (' [f(n=1), g(s="x")]\nDone', ("", "Done", ['{"n": 1}', '{"s": "x"}'])),
         ("So <|python_start|>[g()]<|python_end|>", ("", "So", ["{}"])),
+        ("<|python_start|>[\n f(),\n f(),\n]<|python_end|>", ("", "", ["{}", "{}"])),
         ("[f(), f(n=1", ("", ", f(n=1", ["{}"])),
     ],
 )
@@ -82,6 +83,9 @@ def test_whole_or_a_character_at_a_time(text, expected):
         ("[ f ( a = (1, -2.5e3,), b={1: None},\n)]", '{"a": [1, -2.5e3], "b": {"1": null}}'),
         ("[f(a='''it's\n\"x\")''', b='')]", r"""{"a": "it's\n\"x\")", "b": ""}"""),
         (r"[f(a='\d\101\0\a', b=true)]", r'{"a": "\\dA\u0000\u0007", "b": true}'),
+        ("[f(a=[.5, -2., +3, 1_000, 0xe, 1.10])]", '{"a": [0.5, -2.0, 3, 1000, 14, 1.10]}'),
+        (r"[f(a=r'\d\b\'', b=R'')]", r"""{"a": "\\d\\b\\'", "b": ""}"""),
+        ("[f(a=('x'), b=((1,)), c=(), d=(1, (2)))]", '{"a": "x", "b": [1], "c": [], "d": [1, 2]}'),
     ],
 )
 def test_a_calls_arguments_become_json(text, arguments):
@@ -106,6 +110,9 @@ def test_a_calls_arguments_become_json(text, arguments):
         "[f(1)]",
         "[f(n=f())]",
         "[f(n=12",
+        "[f(n=007)]",
+        "[f(n=1.e999)]",
+        "[f(n=(1 2))]",
         r"[f(s='\xzz')]",
         "[f(n=" + "(" * 2000,
     ],

@@ -81,8 +81,10 @@ class CallReader:
             # Where `between` holds the opener, the next call starts a run of its own.
             listed = spelling.end and self._several
             if not (listed and (yield from source.accept(spelling.between or ""))):
+                yield from source.expect(spelling.end)
                 break
-        yield from source.expect(spelling.end)
+            if (yield from source.accept(spelling.end)):  # the last call may have a comma too
+                break
         yield from source.accept(spelling.closer)
         self._read = source.at
 

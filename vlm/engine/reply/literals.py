@@ -2,11 +2,13 @@
 
 import json
 import re
+from contextlib import suppress
 
 from vlm.engine.grammar.schema import PYTHON_CONSTANTS
 from vlm.engine.reply.scanner import DEEPEST, SCALAR, SPACE, Reader, Scanner, Sink, UnreadableError
 
 _KEYWORD, _PLAIN = re.compile(r"""[^=,()\[\]{}"'<]*"""), re.compile(r"""[^"'\\]*""")
+_JSON_NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?")
 _CLOSERS = {"[": "]", "(": ")", "{": "}"}
 _JSON_ESCAPES = '"\\/bfnrtu'  # a grammar lets the model write any JSON string
 _OTHER_ESCAPES = {"'": "'", "a": "\a", "v": "\v", "\n": ""}
@@ -38,24 +40,40 @@ def _goes_on(source: Scanner, closer: str, first: bool) -> Reader[bool]:
 def _value(source: Scanner, sink: Sink, depth: int) -> Reader[None]:
     yield from source.span(SPACE)
     if (first := (yield from source.peek())) in ('"', "'"):
-        yield from _string(source, sink, first)
+        yield from _string(source, sink)
     elif first in _CLOSERS and depth < DEEPEST:
         yield from _members(source, sink, depth + 1)
-    elif word := (yield from source.span(SCALAR)):
-        sink(PYTHON_CONSTANTS.get(word, word))
-    else:
+    elif not (word := (yield from source.span(SCALAR))):
         raise UnreadableError
+    elif word in ("r", "R") and (yield from source.peek()) in ('"', "'"):
+        yield from _string(source, sink, raw=True)
+    else:
+        sink(PYTHON_CONSTANTS.get(word) or _number(word))
+
+
+def _number(word: str) -> str:
+    """Respells a number that JSON would not take, such as .5 or 1_000. Any other word stays."""
+    if not _JSON_NUMBER.fullmatch(word):
+        with suppress(ValueError):
+            return str(float(word) if "." in word else int(word, 0))
+    return word
 
 
 def _members(source: Scanner, sink: Sink, depth: int) -> Reader[None]:
-    """Reads a list, a tuple or a dict."""
+    """Reads a list, a tuple, a dict, or a value in parentheses."""
     closer, before = _CLOSERS[(yield from source.take())], ""
-    sink("{" if closer == "}" else "[")
+    pieces: list[str] = []
+    if closer == ")" and (yield from _goes_on(source, closer, first=True)):
+        yield from _value(source, pieces.append, depth)
+        if (yield from source.accept(closer)):  # only a comma would make it a tuple
+            return sink("".join(pieces))
+        before = ", "
+    sink("{" if closer == "}" else "[" + "".join(pieces))
     while (yield from _goes_on(source, closer, first=not before)):
         sink(before)
         before = ", "
         if closer == "}":
-            pieces: list[str] = []
+            pieces = []
             yield from _value(source, pieces.append, depth)
             yield from source.expect(":")
             key = "".join(pieces)
@@ -65,7 +83,8 @@ def _members(source: Scanner, sink: Sink, depth: int) -> Reader[None]:
     sink("}" if closer == "}" else "]")
 
 
-def _string(source: Scanner, sink: Sink, quote: str) -> Reader[None]:
+def _string(source: Scanner, sink: Sink, raw: bool = False) -> Reader[None]:
+    quote = yield from source.peek()
     if (yield from source.accept(3 * quote, spaces=False)):
         quote *= 3
     else:
@@ -75,8 +94,12 @@ def _string(source: Scanner, sink: Sink, quote: str) -> Reader[None]:
         yield from source.span(_PLAIN, lambda text: sink(_escaped(text)))
         if (yield from source.accept(quote, spaces=False)):
             return sink('"')
-        character = yield from source.take()
-        sink((yield from _escape(source)) if character == "\\" else _escaped(character))
+        if (character := (yield from source.take())) != "\\":
+            sink(_escaped(character))
+        elif raw:  # the backslash stays, and still keeps a quote from ending the string
+            sink(_escaped(character + (yield from source.take())))
+        else:
+            sink((yield from _escape(source)))
 
 
 def _escape(source: Scanner) -> Reader[str]:

@@ -164,6 +164,25 @@ def test_a_page_that_always_fails_keeps_its_first_try(read, asides, tries, kept)
     assert f"repeated itself, in {tries} tries" in Path("out/a.json").read_text()
 
 
+MILK = "<fcel>Milk<fcel>4<nl>"
+
+
+@pytest.mark.parametrize(
+    ("first", "kept"),
+    [
+        (element("otsl", HEAD + BODY), "4"),
+        (element("otsl", HEAD + BODY * 9).removesuffix("</otsl>"), "4"),
+        (element("otsl", "", 150, 350), "4"),
+        (element("otsl", HEAD + BODY + MILK.replace("4", "5")), "5"),
+    ],
+    ids=["lacks a row", "loops in it", "empty, in a larger box", "has as many rows"],
+)
+def test_a_page_that_always_fails_has_the_fuller_reading_of_a_table_once(read, first, kept):
+    crop, first = done(element("otsl", HEAD + BODY + MILK)), Answer(first, "length")
+    model = Scripted(first, *[crop] * 3, *[LOOPED] * 3, crop, crop)
+    assert read(model) == [f"{WHOLE}\n| Milk | {kept} |"]
+
+
 def test_a_prompt_of_the_users_is_the_only_one(read):
     assert read(Scripted(done(element("otsl", HEAD))), prompt="Other") == [BARE]
 

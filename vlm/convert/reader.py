@@ -93,6 +93,8 @@ class PageReader:
         if self.tables:
             blocks = [block for block in blocks if not tables.repeats(block, apart)]
             blocks = await look.with_rows(sheet.drawn(), blocks, self.tables)
+            in_place = [block for block in blocks if block.kind == "table"]
+            apart = [block for block in apart if not tables.repeats(block, in_place)]
             if not failed(tries.best):
                 blocks = await self._desk.aside(with_amounts_paired, blocks)
         return tables.unread_as_figures(tables.placed(blocks, apart))

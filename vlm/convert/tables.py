@@ -36,9 +36,14 @@ def repeats(block: Block, tables: Sequence[Block]) -> bool:
 
 
 def not_among(tables: Sequence[Block], blocks: Sequence[Block]) -> list[Block]:
-    """Returns the tables in whose place the blocks have no table with rows."""
-    full = [b for b in blocks if b.kind == "table" and b.has_area and not is_bare(b)]
-    return [table for table in tables if not any(boxes.lies_in(table, other) for other in full)]
+    """Returns the tables in whose place the blocks have no table with as many different rows."""
+
+    def stands_for(block: Block, table: Block) -> bool:
+        has_rows = block.kind == "table" and not is_bare(block)
+        as_full = has_rows and len({*_rows(block)}) >= len({*_rows(table)})
+        return as_full and boxes.lies_in(table, block)
+
+    return [table for table in tables if not any(stands_for(block, table) for block in blocks)]
 
 
 def hidden_prose(

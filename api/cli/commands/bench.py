@@ -2,6 +2,8 @@
 
 import asyncio
 import json
+import logging
+import math
 import os
 import secrets
 from argparse import ArgumentParser, Namespace
@@ -26,6 +28,8 @@ from vlm_api.cli.bench.workloads import (
     requests,
 )
 from vlm_api.cli.flags import add_engine_flags, chosen_adapter, engine_options
+
+log = logging.getLogger("vlm")
 
 Figures = dict[str, dict[str, float]]
 
@@ -60,6 +64,7 @@ def run(flags: Namespace) -> int:
         }
         for name, row in local.baseline(flags.model or served, options, runs).items():
             figures[name] = _show(name, row)
+            _warn_if_unlike(name, figures[name.partition(",")[0]], row)
     return _save(figures, flags.json)
 
 
@@ -140,6 +145,15 @@ def _show(name: str, row: dict[str, float]) -> dict[str, float]:
     row = {key: float(f"{value:.4g}") for key, value in row.items()}
     print(f"{name:24}", *(f"{key} {value:g}" for key, value in row.items()), sep="  ", flush=True)
     return row
+
+
+def _warn_if_unlike(name: str, ours: dict[str, float], theirs: dict[str, float]) -> None:
+    """transformers has no `detail`, and only some of its processors have something like it."""
+    tokens = ours["prompt_tokens"], theirs["prompt_tokens"]
+    if not math.isclose(*tokens, rel_tol=0.05):
+        log.warning(
+            "%s: the times do not compare: our prompts had %.0f tokens, its %.0f", name, *tokens
+        )
 
 
 def _save(figures: Figures, path: Path | None) -> int:

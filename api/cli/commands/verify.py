@@ -1,6 +1,7 @@
 """Runs a checkpoint here and in transformers, and names the first stage at which they differ."""
 
 import os
+import warnings
 from argparse import ArgumentParser, Namespace
 from importlib import import_module
 from pathlib import Path
@@ -33,6 +34,8 @@ def run(flags: Namespace) -> int:
     config = engine_config(flags.model, engine_options(flags))
     _check(flags)
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # the hub's library reads it as it is imported
+    # Pixels reach torch as Pillow gave them, and not as a worker's copy. Nothing writes to them.
+    warnings.filterwarnings("ignore", "The given NumPy array is not writable")
     verifier = import_module("vlm.verify.run")  # only this command has torch in its process
     trial = verifier.Trial(
         flags.media, flags.prompt, flags.max_tokens, flags.dump, flags.reference_device

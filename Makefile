@@ -1,5 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
+INSTALL = $(VENV)/bin/pip install
 EXTRA := $(shell nvidia-smi -L >/dev/null 2>&1 && echo cuda)
 
 .PHONY: serve test lint
@@ -9,7 +10,7 @@ serve: $(VENV)/.installed
 	$(VENV)/bin/vlm serve $(ARGS)
 
 test: $(VENV)/.installed-dev
-	OMP_NUM_THREADS=1 $(VENV)/bin/pytest -n 2 --dist loadfile $(ARGS)
+	OMP_NUM_THREADS=1 $(VENV)/bin/pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(VENV)/bin/ruff check .
@@ -21,11 +22,11 @@ $(VENV)/bin/pip:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.installed: pyproject.toml constraints.txt | $(VENV)/bin/pip
-	$(VENV)/bin/pip install -c constraints.txt -e ".$(if $(EXTRA),[$(EXTRA)])"
+	$(INSTALL) -c constraints.txt -e ".$(if $(EXTRA),[$(EXTRA)])"
 	touch $@
 
 $(VENV)/.installed-dev: pyproject.toml constraints.txt | $(VENV)/bin/pip
-	$(VENV)/bin/pip install -c constraints.txt -e ".[dev$(if $(EXTRA),$(comma)$(EXTRA))]"
+	$(INSTALL) -c constraints.txt -e ".[dev$(if $(EXTRA),$(comma)$(EXTRA))]"
 	touch $@ $(VENV)/.installed
 
 comma := ,

@@ -11,6 +11,7 @@ import pytest
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 # A shell's background jobs ignore Ctrl-C, and so would the commands that tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+gc.set_threshold(10_000)  # at Python 3.11's 700, the collector takes a tenth of the tests' time
 # The front's tests also run where torch is not installed.
 HAS_GPU = bool(find_spec("torch")) and import_module("torch").cuda.is_available()
 if not HAS_GPU:
@@ -22,6 +23,12 @@ def pytest_collection():
     """The tests import torch and transformers, which the collector would go over and over."""
     with import_module("vlm.host").importing():
         return (yield)
+
+
+def pytest_collection_modifyitems(items):
+    """The short files of `processors` go last, so that no worker waits long for another."""
+    last = Path(__file__).with_name("processors")
+    items.sort(key=lambda item: item.path.is_relative_to(last))
 
 
 def pytest_runtest_setup(item):

@@ -7,7 +7,8 @@ from tests.ui.scripted import ScriptedApi
 from tests.ui.site import Site
 from tests.ui.visitor import PATIENCE, open_page
 
-_BROWSERS = ("chromium", "chromium-browser", "google-chrome")
+# The shell has the same engine and no windows, which are costly to draw without a GPU.
+_BROWSERS = ("chromium-headless-shell", "chromium", "chromium-browser", "google-chrome")
 _FLAGS = [
     "--disable-background-networking",
     "--disable-component-update",

@@ -49,6 +49,8 @@ def describe_only(monkeypatch):
         Decoder, "__init__", lambda self, config, *_: setattr(self, "config", config)
     )
     monkeypatch.setattr(backbones, "is_stored", lambda _: True)  # as when there are weights
+    # transformers formats each config that it reads for a line of its log, at any level.
+    monkeypatch.setattr(transformers.PreTrainedConfig, "__repr__", object.__repr__)
     transformers.logging.set_verbosity_error()
     yield
     transformers.logging.set_verbosity_warning()

@@ -1,6 +1,7 @@
+import re
 import sys
+from pathlib import Path
 
-import psutil
 import pytest
 import torch
 from safetensors.torch import save_file
@@ -13,7 +14,14 @@ from vlm.backends import Backend
 from vlm.checkpoint import Checkpoint
 from vlm.models.loading import sources
 
-pytestmark = pytest.mark.skipif(sys.platform == "darwin", reason="psutil lists no maps there")
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
+
+
+def mapped(folder):
+    """The resident bytes of each of this process's mappings of a file in `folder`."""
+    pattern = rf"{re.escape(str(folder))}/.*?\nRss: +(\d+) kB"
+    sizes = re.findall(pattern, Path("/proc/self/smaps").read_text(), re.DOTALL)
+    return [int(size) << 10 for size in sizes]
 
 
 def test_a_load_keeps_little_of_its_shards_resident(tmp_path, monkeypatch):
@@ -24,8 +32,7 @@ def test_a_load_keeps_little_of_its_shards_resident(tmp_path, monkeypatch):
     backend = Backend(torch.device("cpu"), torch.bfloat16)
     for name, tensor in tensors.items():
         assert stored.read(name, tensor.shape, backend, ()).equal(tensor.bfloat16())
-        maps = [x for x in psutil.Process().memory_maps() if str(tmp_path) in x.path]
-        assert 0 < sum(x.rss for x in maps) < 16 << 20
+        assert 0 < sum(mapped(tmp_path)) < 16 << 20
 
 
 def test_no_weights_file_stays_mapped(tmp_path):
@@ -33,5 +40,5 @@ def test_no_weights_file_stays_mapped(tmp_path):
     folder = write_qwen2_5_vl(tmp_path / "model", num_hidden_layers=5)
     head = write_eagle(tmp_path / "head", 96, speculators=True)  # it has its own embeddings
     rig = Rig(folder, dtype="bfloat16", draft=head)
-    assert not [x.path for x in psutil.Process().memory_maps() if str(tmp_path) in x.path]
+    assert not mapped(tmp_path)
     assert len(rig.run(rig.prepare([user("Hi")]))[0].tokens) == 8

@@ -26,10 +26,10 @@ def strict_client(url, key="unused"):
 
 def eventually(check, seconds=120):
     """Returns what `check` gives once that is true."""
-    deadline = time.monotonic() + seconds
+    start = time.monotonic()
     while not (result := check()):
-        assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.02)
+        assert (waited := time.monotonic() - start) < seconds, "it never happened"
+        time.sleep(min(0.02 + waited / 50, 0.2))  # a check can take time from what it waits for
     return result
 
 

@@ -28,7 +28,8 @@ def eventually(check, seconds=120):
     """Returns what `check` gives once that is true."""
     start = time.monotonic()
     while not (result := check()):
-        assert (waited := time.monotonic() - start) < seconds, "it never happened"
+        waited = time.monotonic() - start
+        assert waited < seconds, "it never happened"
         time.sleep(min(0.02 + waited / 50, 0.2))  # a check can take time from what it waits for
     return result
 

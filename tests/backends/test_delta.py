@@ -120,7 +120,7 @@ def test_a_captured_decode_follows_later_plans():
     layer, backend = Layer(), fast_backend()
     projected, delta = layer.projected(3), backend.gated_delta(SHAPE, fixed_rows=3)
     run = delta.plan(state_layout([(0, 1, {})] * 3, 3))
-    replay = backend.capture(lambda: run(projected, layer.weights, *layer.pools))
+    [replay] = backend.capture([lambda: run(projected, layer.weights, *layer.pools)])
     for runs in ([(1, 3, {0: 1, 2: 2})], [(2, 1, {0: 2}), (1, 1, {0: 3}), (FRESH, 1, {0: 4})]):
         layout = state_layout(runs, 3)
         delta.plan(layout)

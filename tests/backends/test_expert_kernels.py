@@ -188,7 +188,7 @@ def test_a_captured_latent_decode_follows_later_plans(library, fast):
     cache, queries = random(*shape.cache_shape(64, 16)), random(2, 16, 576)
     attention = fast.paged_attention(shape, 16, fixed=(2, 64))
     attend = attention.plan(paged_layout([1, 1], [], 64))
-    replay = fast.capture(lambda: attend(queries, cache))
+    [replay] = fast.capture([lambda: attend(queries, cache)])
     for layout in (paged_layout([700, 3], [], 64), paged_layout([20, 200], [], 64)):
         attention.plan(layout)
         assert_close(replay(), attended(shape, layout, queries, cache))

@@ -180,7 +180,7 @@ def test_a_captured_decode_follows_later_plans(attention_library, fast, window):
     cache, queries = random(*shape.cache_shape(64, 16)), random(2, 14, 128)
     attention = fast.paged_attention(shape, 16, fixed=(2, 64))
     attend = attention.plan(paged_layout([1, 1], [], 64, window))
-    replay = fast.capture(lambda: attend(queries, cache))
+    [replay] = fast.capture([lambda: attend(queries, cache)])
     for lengths in ([700, 3], [20, 200]):
         layout = paged_layout(lengths, [], 64, window)
         attention.plan(layout)

@@ -2,7 +2,8 @@
 
 from bisect import bisect_left
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Generic
 
 from torch import Tensor
@@ -17,12 +18,12 @@ from vlm.step import SCRATCH_PAGE, Chunk, StateSlots, WindowPages
 
 @dataclass(frozen=True)
 class _Graph(Generic[Result]):
-    """Write its inputs and plan its kernels, then replay it."""
+    """Write its inputs and plan its kernels, then run it."""
 
     size: int
     inputs: Tensor
     planner: Planner
-    replay: Callable[[], Result]
+    run: Callable[[], Result]
 
 
 class Graphs(Generic[Result]):
@@ -50,15 +51,17 @@ class Graphs(Generic[Result]):
             state=StateSlots(None, ()),
         )
 
-        def capture(size: int) -> _Graph[Result]:
+        def plan(size: int) -> _Graph[Result]:
             planner = Planner(backend, groups, sizes.budgets.page_size, (size, sizes.max_model_len))
             padding, kernels = planner.plan([self.padding] * size, [])
             inputs = backend.upload(padding).clone()
-            return _Graph(size, inputs, planner, backend.capture(lambda: body(inputs, kernels)))
+            return _Graph(size, inputs, planner, partial(body, inputs, kernels))
 
         # The largest is captured first, so that the others fit in its memory.
         worthwhile = backend.graph_sizes(rows) if backend.mesh.capturable else []
-        self._graphs = [capture(size) for size in reversed(worthwhile)][::-1]
+        planned = [plan(size) for size in reversed(worthwhile)]
+        replays = backend.capture([each.run for each in planned])
+        self._graphs = [replace(x, run=run) for x, run in zip(planned, replays, strict=True)][::-1]
         self.most = self._graphs[-1].size if self._graphs else 0
 
     def load(self, chunks: list[Chunk], rows: int = 0) -> Callable[[], Result]:
@@ -70,4 +73,4 @@ class Graphs(Generic[Result]):
         graph = self._graphs[bisect_left(self._graphs, rows, key=lambda each: each.size)]
         inputs, _ = graph.planner.plan(chunks + [self.padding] * (graph.size - len(chunks)), [])
         self._backend.upload(inputs, graph.inputs)
-        return graph.replay
+        return graph.run

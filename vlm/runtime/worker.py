@@ -2,7 +2,6 @@
 
 import dataclasses
 import gc
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from queue import SimpleQueue
@@ -85,10 +84,7 @@ def load_model(
         backend.limit_memory(config.max_memory)
     torch.manual_seed(0)
     kept = [x.shape for x in whole.decoder.cached_layers.values() if isinstance(x, KVGroup)]
-    decoder = whole.decoder.config
-    with ThreadPoolExecutor() as threads:
-        for task in backend.preparations(decoder.width, decoder.vocab_size, kept):
-            threads.submit(task)  # if it fails, so does the first real use, which reports that
+    with backend.preparing(whole.decoder.config.vocab_size, kept):
         source = stored or RandomTensors()
         model = build(checkpoint, source, backend, additions, config.quantization)
     if stored:

@@ -4,8 +4,9 @@ import logging
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from functools import cached_property, partial
+from functools import cached_property
 from importlib import import_module
 from importlib.util import find_spec
 
@@ -16,7 +17,7 @@ from torch import Tensor
 from vlm.backends.cuda import flashinfer_sum
 from vlm.backends.cuda.attention import FEW_ROWS, SplitPaged
 from vlm.backends.cuda.delta import TritonDelta
-from vlm.backends.cuda.graphs import Replayed
+from vlm.backends.cuda.graphs import Replayed, captured, on_stream
 from vlm.backends.cuda.kernels import fp8, heads, norms, quantized, quantized_matvec
 from vlm.backends.cuda.kernels.activations import activate, clamp_parts, clamped_gate
 from vlm.backends.cuda.kernels.card import Card
@@ -26,6 +27,7 @@ from vlm.backends.cuda.kernels.latent import TritonLatent
 from vlm.backends.cuda.kernels.matvec import FEW, matvec
 from vlm.backends.cuda.kernels.packed import Packed
 from vlm.backends.cuda.kernels.paged import TritonPaged
+from vlm.backends.cuda.kernels.rehearsal import rehearsal
 from vlm.backends.cuda.kernels.rotary import rotation
 from vlm.backends.cuda.kernels.routing import route
 from vlm.backends.cuda.kernels.sampling import sample
@@ -97,23 +99,20 @@ class CudaBackend(Backend):
         self._side_stream = torch.cuda.Stream()
         self._flashinfer_works: dict[AttentionShape, bool] = {}
 
-    def preparations(
-        self, width: int, vocab_size: int, shapes: Iterable[AttentionShape]
-    ) -> list[Callable[[], object]]:
-        row = torch.zeros(1, width, dtype=self.dtype, device=self.device)
-        counts = row.new_zeros(1, vocab_size, dtype=torch.int32)
+    @contextmanager
+    def preparing(self, vocab_size: int, shapes: Iterable[AttentionShape]) -> Iterator[None]:
+        """Whatever fails on these threads fails again at its first real use, which reports it."""
 
-        def call(kernel: Callable[..., object], *arguments: object) -> None:
+        def draw() -> None:
             with torch.cuda.device(self.device):  # each thread has its own current device
-                kernel(*arguments)
+                counts = torch.zeros(1, vocab_size, dtype=torch.int32, device=self.device)
+                self.sample(counts.to(self.dtype), [Draw()], counts, None)
 
-        tasks: list[Callable[[], object]] = [
-            partial(call, self.sample, counts.to(self.dtype), [Draw()], counts, None),
-            *(partial(call, self.norm, row, each, row[0], None, 1.0) for each in (None, row)),
-        ]
-        if any(map(self._suits_flashinfer, shapes)):
-            tasks.append(partial(import_module, "flashinfer"))
-        return tasks
+        with ThreadPoolExecutor() as threads:
+            threads.submit(draw)
+            if any(map(self._suits_flashinfer, shapes)):
+                threads.submit(import_module, "flashinfer")
+            yield
 
     def upload(self, array: np.ndarray, into: Tensor | None = None) -> Tensor:
         # Torch reuses a pinned block only once its copy is done, so each step owns its staging.
@@ -131,23 +130,12 @@ class CudaBackend(Backend):
             max_running <= sizes[-1]
         )
 
-    def capture(self, step: Callable[[], Result]) -> Callable[[], Result]:
-        graph, stream = torch.cuda.CUDAGraph(), self._graph_stream
-        stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream), self._capture_mode():
-            step()  # compiles whatever needs it
-            graph.capture_begin(self._graph_pool)
-            try:
-                result = step()
-            finally:
-                graph.capture_end()
-        torch.cuda.current_stream().wait_stream(stream)
-
-        def replay() -> Result:
-            graph.replay()
-            return result
-
-        return replay
+    def capture(self, steps: Sequence[Callable[[], Result]]) -> list[Callable[[], Result]]:
+        with on_stream(self._graph_stream), self._capture_mode():
+            with rehearsal():
+                for step in steps:
+                    step()
+            return [captured(step, self._graph_pool) for step in steps]
 
     def _captured(self, body: RowPass, sizes: Sequence[int]) -> RowPass:
         return Replayed(body, sizes, self._graph_pool, self._graph_stream)

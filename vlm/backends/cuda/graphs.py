@@ -1,11 +1,13 @@
-"""CUDA graphs for prefill and the towers, whose launches can take longer than their kernels.
+"""CUDA graphs, for passes whose launches can take longer than their kernels.
 
-Attention is the only step there that is not the same for every batch of a size. So a pass is
-captured as the pieces between its attention calls, and those calls are made anew at each replay.
+A decode step is captured whole. In a prefill or a tower, attention is the only step that is not the
+same for every batch of a size. So such a pass is captured as the pieces between its attention
+calls, and those calls are made anew at each replay.
 """
 
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from types import SimpleNamespace
@@ -14,11 +16,37 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vlm.backends.types import RowPass
+from vlm.backends.cuda.kernels.rehearsal import rehearsal
+from vlm.backends.types import Result, RowPass
 
 Attend = Callable[..., Tensor]
 
 _OTHER_THREADS_GO_ON = "thread_local"  # or a photo that is being decoded would break a capture
+
+
+@contextmanager
+def on_stream(stream: torch.cuda.Stream) -> Iterator[None]:
+    """Run the block on another stream, in its place among the work of the current one."""
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        yield
+    torch.cuda.current_stream().wait_stream(stream)
+
+
+def captured(step: Callable[[], Result], pool: Any) -> Callable[[], Result]:
+    """Capture a whole step, which has been rehearsed. Returns its replay."""
+    graph = torch.cuda.CUDAGraph()
+    graph.capture_begin(pool)
+    try:
+        result = step()
+    finally:
+        graph.capture_end()
+
+    def replay() -> Result:
+        graph.replay()
+        return result
+
+    return replay
 
 
 @dataclass(frozen=True)
@@ -73,7 +101,7 @@ class Replayed:
     def _learn(
         self, form: tuple[torch.Size, ...], inputs: Sequence[Tensor], attends: Sequence[Attend]
     ) -> Sequence[Tensor]:
-        """The first call runs as it is, and shows the shapes at which to capture every size."""
+        """The first call shows the shapes at which to capture every size. It runs as it is."""
 
         def watch(attend: int, *arguments: object) -> Tensor:
             result = attends[attend](*arguments)
@@ -81,31 +109,32 @@ class Replayed:
                 self._attended[attend] = result.new_zeros(self._sizes[-1], *result.shape[1:])
             return result
 
-        outputs = self._body(inputs, [partial(watch, i) for i in range(len(attends))])
-        buffers = [each.new_zeros(self._sizes[-1], *each.shape[1:]) for each in inputs]
-        self._stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(self._stream):
-            # The largest is captured first, so that the others fit in its memory.
-            recordings = [self._record(buffers, n, len(attends)) for n in reversed(self._sizes)]
-        torch.cuda.current_stream().wait_stream(self._stream)
+        count, sizes = len(attends), self._sizes[::-1]  # the others fit in the largest's memory
+        buffers = [each.new_zeros(sizes[0], *each.shape[1:]) for each in inputs]
+        with rehearsal():
+            self._body([each.clone() for each in inputs], [partial(watch, i) for i in range(count)])
+            with on_stream(self._stream):
+                for size in sizes:
+                    idle = [partial(self._attended_rows, i, size) for i in range(count)]
+                    self._body([buffer[:size] for buffer in buffers], idle)
+        with on_stream(self._stream):
+            recordings = [self._record(buffers, size, count) for size in sizes]
         self._forms[form] = buffers, recordings[::-1]
-        return outputs
+        return self._body(inputs, attends)
+
+    def _attended_rows(self, attend: int, size: int, *_: object) -> Tensor:
+        return self._attended[attend][:size]
 
     def _record(self, buffers: list[Tensor], size: int, attends: int) -> _Recording:
         inputs, recording = [buffer[:size] for buffer in buffers], _Recording()
-
-        def attended(attend: int, *_: object) -> Tensor:
-            return self._attended[attend][:size]
 
         def pause(attend: int, x: Tensor, *constants: object) -> Tensor:
             recording.last.capture_end()
             recording.pauses.append(_Pause(recording.last, attend, _unowned(x), constants))
             recording.last = torch.cuda.CUDAGraph()
             recording.last.capture_begin(self._pool, _OTHER_THREADS_GO_ON)
-            return attended(attend)
+            return self._attended_rows(attend, size)
 
-        # A run outside the capture compiles whatever this size needs.
-        self._body(inputs, [partial(attended, i) for i in range(attends)])
         recording.last.capture_begin(self._pool, _OTHER_THREADS_GO_ON)
         try:
             outputs = self._body(inputs, [partial(pause, i) for i in range(attends)])

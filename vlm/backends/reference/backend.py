@@ -88,11 +88,10 @@ class Backend:
             raise LoadError(f"the {self.name} has no FP8; {flag} fp8 needs Ada, Hopper or later")
         self.fp8_weights, self.cache_dtype = weights, FP8 if cache else self.dtype
 
-    def preparations(
-        self, width: int, vocab_size: int, shapes: Iterable[AttentionShape]
-    ) -> list[Callable[[], object]]:
-        """List imports and first calls that such a decoder needs. Each may run on a thread."""
-        return []
+    @contextmanager
+    def preparing(self, vocab_size: int, shapes: Iterable[AttentionShape]) -> Iterator[None]:
+        """While the block runs, make the imports and first calls that such a decoder needs."""
+        yield
 
     # The device
 
@@ -149,9 +148,9 @@ class Backend:
         """The batch sizes at which decode steps are worth capturing."""
         return []
 
-    def capture(self, step: Callable[[], Result]) -> Callable[[], Result]:
-        """Returns what repeats `step`, whose inputs and shapes never change place."""
-        return step
+    def capture(self, steps: Sequence[Callable[[], Result]]) -> list[Callable[[], Result]]:
+        """Returns what repeats each of `steps`, whose inputs and shapes never change place."""
+        return list(steps)
 
     def replayed(self, body: RowPass, sizes: Sequence[int]) -> RowPass:
         """Returns what stands in for `body(inputs, attends)`, whose tensors have rows first.

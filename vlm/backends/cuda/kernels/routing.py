@@ -8,6 +8,7 @@ from torch import Tensor
 from vlm.backends.cuda.kernels.activations import tanh
 from vlm.backends.cuda.kernels.matvec import matvec
 from vlm.backends.cuda.kernels.overlap import overlaps, wait_for_inputs
+from vlm.backends.cuda.kernels.rehearsal import is_rehearsal
 from vlm.backends.types import Router, Routes
 
 
@@ -117,6 +118,8 @@ def route(x: Tensor, router: Router) -> Routes:
             launch_pdl=overlaps(),
         )
     ids = logits.new_empty(rows, routing.chosen, dtype=torch.int32)
+    if is_rehearsal():
+        ids.zero_()
     shares = logits.new_empty(rows, routing.chosen)
     groups, size = routing.groups, count // routing.groups
     _choose[(rows,)](

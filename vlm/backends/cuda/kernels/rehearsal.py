@@ -1,0 +1,69 @@
+"""Compiles a pass's kernels side by side. Run as it is, it would wait a second for each in turn."""
+
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import triton
+
+from vlm import host
+
+_THREADS = 8
+_LAUNCH = triton.KernelInterface.__getitem__
+
+
+@contextmanager
+def rehearsal() -> Iterator[None]:
+    """In the block, Triton's kernels are not launched. By its end they are compiled and loaded.
+
+    So its passes leave the caches as they were, and their results are noise. A kernel that cannot
+    be built is left for its first real launch to report.
+    """
+    wanted: dict[tuple[object, ...], Any] = {}
+
+    def compile_for(kernel: Any, grid: tuple[int, ...]) -> Callable[..., None]:
+        def note(*arguments: object, **options: object) -> None:
+            # Triton tells variants apart too, but takes longer than all the rest of a layer.
+            key = id(kernel), *map(_traits, arguments), *options.items()
+            if key not in wanted:
+                wanted[key] = kernel.warmup(*arguments, grid=grid, **options)
+
+        return note
+
+    with ThreadPoolExecutor(min(host.cores(), _THREADS), "vlm-compile", _same_device()) as threads:
+        with triton.AsyncCompileMode(threads, ignore_errors=True):
+            triton.KernelInterface.__getitem__ = compile_for
+            try:
+                yield
+            finally:
+                triton.KernelInterface.__getitem__ = _LAUNCH
+        for each in {id(x): x for x in wanted.values()}.values():
+            if isinstance(each, triton.FutureKernel):
+                threads.submit(_load, each)
+
+
+def is_rehearsal() -> bool:
+    """Whether kernels leave their outputs unwritten. Indices for torch must then be filled."""
+    return triton.KernelInterface.__getitem__ is not _LAUNCH
+
+
+def _traits(argument: object) -> object:
+    """All that Triton may choose a kernel's variant by."""
+    if isinstance(argument, torch.Tensor):
+        return argument.dtype, argument.data_ptr() % 16
+    return argument if isinstance(argument, int | str | tuple) else type(argument)
+
+
+def _load(compiled: Any) -> None:
+    """Binding a grid loads the kernel. Triton 3.6 also runs the C compiler then, for a launcher."""
+    compiled.result()[1, 1, 1]
+
+
+def _same_device() -> Callable[[], None] | None:
+    """A thread's initializer, since each has its own current device."""
+    if not torch.cuda.is_initialized():  # as in Triton's interpreter
+        return None
+    device = torch.cuda.current_device()
+    return lambda: torch.cuda.set_device(device)

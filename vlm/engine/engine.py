@@ -389,13 +389,14 @@ async def _warm_up_all(loaded: Loaded) -> None:
 
 
 async def _warm_up(loaded: Loaded, link: Link) -> None:
-    """Runs a small request with a picture and one without, so that no caller waits for kernels.
+    """Runs a small request of text and one with a picture, so that no caller waits for kernels.
 
+    The text goes first, so that the kernels for short prefills are compiled beside all the others.
     Each adapter gets both, since it may have a vision encoder with graphs of its own.
     """
     info = loaded.info
     options = {"max_tokens": 2, "temperature": 1, "top_p": 0.9, "repetition_penalty": 1.1}
-    pairs = itertools.product(info.names, ([Image.new("RGB", (300, 300))], []))
+    pairs = itertools.product(info.names, ([], [Image.new("RGB", (300, 300))]))
     for model, media in pairs:
         with suppress(InvalidInput):  # a model may have no room for a picture
             request = read_request([user_message("Hello", media)], options | {"model": model})

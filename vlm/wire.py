@@ -6,7 +6,6 @@ A frame is a msgpack header followed by the raw bytes of each array in it. Nothi
 import contextlib
 import logging
 import math
-import mmap
 import os
 import socket
 import struct
@@ -276,7 +275,7 @@ class Channel(Generic[Incoming]):
         return np.ndarray(shape, dtype, self._read(dtype.itemsize * math.prod(shape)))
 
     def _read(self, size: int) -> np.ndarray:
-        buffer = _empty(size)
+        buffer = np.empty(size, np.uint8)
         rest = buffer.data
         while rest:
             try:
@@ -288,11 +287,3 @@ class Channel(Generic[Incoming]):
                 raise EOFError
             rest = rest[count:]
         return buffer
-
-
-def _empty(size: int) -> np.ndarray:
-    """A large buffer gets all its pages at once, which is quicker than a fault for each."""
-    if size < _SMALL:
-        return np.empty(size, np.uint8)
-    flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | getattr(mmap, "MAP_POPULATE", 0)
-    return np.frombuffer(mmap.mmap(-1, size, flags), np.uint8)

@@ -119,18 +119,22 @@ class Movie:
         cores = max(idle_cores(), math.ceil(seconds / _LEAST_SHARE))
         decoders = min(len(groups), self._decoders, cores)
         threads = min(min(cores, _CORES) // decoders, 8)
+        # Converting and resizing run behind a decoder only where it has cores to spare for that.
+        hands_off = threads > min(decoders, 2)
 
         def finish(place: int, frame: av.VideoFrame) -> None:
             image = _to_image(frame, self._background)
             keep(place, image if self._turn is None else image.transpose(self._turn))
 
         def work(share: int) -> None:
-            # Converting and resizing cost more than decoding, so they run a few frames behind it.
             behind: deque[Future[None]] = deque()
             with core(seconds), self._open(threads) as track:
                 for key, wanted in groups[share::decoders]:
                     for place, frame in self._pick(track, key, wanted):
-                        behind.append(_finishers.submit(finish, place, frame))
+                        if hands_off:
+                            behind.append(_finishers.submit(finish, place, frame))
+                        else:
+                            finish(place, frame)
                         if len(behind) > threads + 1:
                             behind.popleft().result()
                 for future in behind:
@@ -164,6 +168,7 @@ class Movie:
         container, stream = track.container, track.stream
         tick, origin = float(stream.time_base or 0), containers.origin(container)
         period = 1 / float(stream.guessed_rate or 25)
+        track.codec.options["skip_loop_filter"] = "all"  # the first frame's pixels are not used
         shown, keys = array("q"), array("q")  # keys holds pairs: when shown, and when decoded
         first, count = None, 0
         for packet in containers.packets(container, stream):

@@ -42,7 +42,7 @@ def resized(
     if not (fast := _fast()) or resample not in _FILTERS or {*sizes} == {image.size}:
         for size in sizes:
             image = image.resize(size, resample)
-        return np.asarray(image)[..., :3]
+        return _rgb(np.asarray(image))
     options = fast.ResizeOptions(fast.ResizeAlg.convolution(fast.FilterType[_FILTERS[resample]]))
     if image.mode != _PADDED:
         image = padded(image.tobytes("raw", "RGBX"), image.size)
@@ -53,4 +53,11 @@ def resized(
                 pixels = np.empty((size[1], size[0], 4), np.uint8)
                 source, image = image, padded(pixels, size)
                 fast.Resizer().resize_pil(source, image, options)
-    return pixels[..., :3]
+    return _rgb(pixels)
+
+
+def _rgb(pixels: np.ndarray) -> np.ndarray:
+    """Drops any spare byte. NumPy copies whole channels six times as fast as it does pixels."""
+    if pixels.shape[2] == 3:
+        return pixels
+    return np.stack([pixels[..., channel] for channel in range(3)], axis=-1)

@@ -99,7 +99,9 @@ def test_a_short_clip_passes_long_videos_which_stop_midway(monkeypatch):
     monkeypatch.setattr(movie._Track, "decode", slowly)
     with ThreadPoolExecutor(4) as pool:
         long = [
-            pool.submit(work.run, lambda: video.extract(range(100), lambda *_: kept.append(1)))
+            pool.submit(
+                work.run, lambda: video.extract(range(100), lambda *_: kept.append(1), False)
+            )
             for work in works
         ]
         until(lambda: kept)

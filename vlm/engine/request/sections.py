@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from vlm.inputs import MediaItem, Prompt, Span
 from vlm.processors.base import digest_of
 
-_TOKENS = 2048  # the least in a section: fewer would not repay the extra request
+_TOKENS = 1024  # the least in a section: fewer would not repay the extra request
 
 
 class Sections:

@@ -105,8 +105,13 @@ class Movie:
         self._decoders = max(1, min(_DECODERS, len(self._key_stamps), _DECODER_BYTES // each))
         self.peak = each * self._decoders + thread * min(_CORES, 8 * self._decoders)
 
-    def extract(self, frames: Sequence[int], keep: Callable[[int, Image.Image], None]) -> None:
-        """Decodes from the keyframe before each of `frames`, with several decoders at once."""
+    def extract(
+        self, frames: Sequence[int], keep: Callable[[int, Image.Image], None], early: bool
+    ) -> None:
+        """Decodes from the keyframe before each of `frames`, with several decoders at once.
+
+        With `early`, the first half gets all the cores, since it can be used before the rest.
+        """
         stamps = self._stamps[list(frames)].tolist()
         keys = np.searchsorted(self._key_stamps, stamps, "right") - 1
         groups = [
@@ -117,7 +122,7 @@ class Movie:
         seconds = (passed + _KEPT_COST * len(frames)) * self._pixels / _PIXEL_RATE
         # Each decoder and thread has to be set up, which pays only if it finds a core.
         cores = max(idle_cores(), math.ceil(seconds / _LEAST_SHARE))
-        decoders = min(len(groups), self._decoders, cores)
+        decoders = min(math.ceil(len(groups) / (1 + early)), self._decoders, cores)
         threads = min(min(cores, _CORES) // decoders, 8)
         # Converting and resizing run behind a decoder only where it has cores to spare for that.
         hands_off = threads > min(decoders, 2)
@@ -168,12 +173,10 @@ class Movie:
         container, stream = track.container, track.stream
         tick, origin = float(stream.time_base or 0), containers.origin(container)
         period = 1 / float(stream.guessed_rate or 25)
-        track.codec.options["skip_loop_filter"] = "all"  # the first frame's pixels are not used
         shown, keys = array("q"), array("q")  # keys holds pairs: when shown, and when decoded
-        first, count = None, 0
+        opening, count = None, 0
         for packet in containers.packets(container, stream):
-            if first is None:
-                first = next(iter(track.decode(packet)), None)
+            opening = packet if opening is None else opening
             count += not packet.is_discard
             if count > _MOST_FRAMES:
                 raise InvalidInput(f"the video has more than {_MOST_FRAMES:,} frames")
@@ -184,11 +187,10 @@ class Movie:
             if not packet.is_discard:  # trimmed away, and kept only for later frames to refer to
                 shown.append(stamp)
                 self._policy.check_seconds(stamp * tick - origin)
-        if (first := first or next(iter(track.decode(None)), None)) is None:
-            raise InvalidInput("the video is damaged or cut short: no frame can be decoded")
-
         self._key_stamps, self._key_entries = np.array(keys).reshape(-1, 2).T
         stamps = np.unique(shown)
+        leads = opening is not None and opening.is_keyframe and [opening.pts] == list(stamps[:1])
+        first = self._first_frame(track, opening if leads else None)
         restarts = bool((np.diff(self._key_stamps) <= 0).any())  # files joined end to end
         # AVI stores the order of decoding, which B-frames make different from that of showing.
         reordered = container.format.name in ("avi", "asf") and stream.codec_context.has_b_frames
@@ -208,6 +210,16 @@ class Movie:
         self.end = float(self.times[-1] + (np.median(gaps) if len(gaps) else period))
         self._policy.check_seconds(self.times[-1])
         return first
+
+    def _first_frame(self, track: _Track, keyframe: "av.Packet[Any] | None") -> av.VideoFrame:
+        """Given its packet, this spares the frames that a decoder takes in before it gives any."""
+        if keyframe is not None and (frames := track.decode(keyframe) or track.decode(None)):
+            return frames[0]
+        with self._open(threads=1) as again:
+            for packet in itertools.chain(self._packets_from(again, 0), [None]):
+                if frames := again.decode(packet):
+                    return frames[0]
+        raise InvalidInput("the video is damaged or cut short: no frame can be decoded")
 
     def _pick(
         self, track: _Track, key: int, wanted: dict[int, int]

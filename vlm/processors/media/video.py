@@ -37,7 +37,8 @@ class Video:
     digest: bytes
     times: np.ndarray  # float64, rising: when each frame appears, in seconds from the file's start
     end: float  # when the last frame ends
-    extract: Callable[[Sequence[int], Keep], None]
+    # Takes the frames, and whether the first of them are wanted before the rest.
+    extract: Callable[[Sequence[int], Keep, bool], None]
     peak: int = 0  # about the most bytes that `extract` takes
     rate: float | None = None  # of a list of frames; by default all are taken that fit
 
@@ -67,7 +68,7 @@ class Video:
             if progress and (count := int(done.argmin())) >= rows.stop:
                 progress(result[:count])
 
-        self.extract(distinct, keep)
+        self.extract(distinct, keep, progress is not None)
         return result
 
     def window(self, start: float | None, end: float | None) -> tuple[float, float]:
@@ -130,7 +131,7 @@ def is_mjpeg(blob: Blob, kind: str | None) -> bool:
 def from_frames(frames: Sequence[pictures.Picture], fps: float) -> Video:
     """Pictures shown `1 / fps` apart, at the size of the first."""
 
-    def extract(chosen: Sequence[int], keep: Keep) -> None:
+    def extract(chosen: Sequence[int], keep: Keep, early: bool) -> None:
         for place, index in enumerate(chosen):
             checkpoint()
             keep(place, frames[index].decode())
@@ -158,7 +159,7 @@ def _open_animation(
             checkpoint()
             yield frame
 
-    def extract(chosen: Sequence[int], keep: Keep) -> None:
+    def extract(chosen: Sequence[int], keep: Keep, early: bool) -> None:
         places = {index: place for place, index in enumerate(chosen)}
         with core(), decoding(f"{kind} file"), pixel_limit(pixels):
             for index, frame in zip(range(chosen[-1] + 1), frames(), strict=False):

@@ -125,7 +125,7 @@ class Movie:
         decoders = min(math.ceil(len(groups) / (1 + early)), self._decoders, cores)
         threads = min(min(cores, _CORES) // decoders, 8)
         # Converting and resizing run behind a decoder only where it has cores to spare for that.
-        hands_off = threads > min(decoders, 2)
+        hands_off = threads > decoders
 
         def finish(place: int, frame: av.VideoFrame) -> None:
             image = _to_image(frame, self._background)

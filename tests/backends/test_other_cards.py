@@ -29,7 +29,9 @@ def test_every_kernel_fits():
     launched = {
         f"{path.stem}.{name}"
         for path in (ROOT / "vlm/backends/cuda/kernels").glob("*.py")
-        for name in re.findall(r"(?:^ +|\()(_[a-z_]+)(?:\[\(|, \()", path.read_text(), re.MULTILINE)
+        for name in re.findall(
+            r"(?:^ +|\(|= )(_[a-z_]+)(?:\[\(|, \()", path.read_text(), re.MULTILINE
+        )
     }
     assert {"paged._attend", "norms._norm", "softmax._merge"} < launched
     for card in map(int, cards):

@@ -86,7 +86,7 @@ class Sampler:
         # For each request slot and token: 2 x its count in the reply, plus 1 if in the prompt.
         self._counts = torch.zeros(slots, vocab_size, dtype=torch.int32, device=backend.device)
         self._ngrams = Ngrams(backend, slots)
-        # A first draw compiles the kernel, which would otherwise stall a step.
+        # A first draw loads the kernel, which would otherwise stall a step.
         backend.sample(self._counts[:1].to(backend.dtype), [Draw()], self._counts, None)
 
     def __call__(

@@ -11,7 +11,7 @@ from PIL import Image
 from tests.processors.media import drawn
 from tests.support.pictures import scene
 from vlm.processors.base import decoded_for
-from vlm.processors.media import movie, sharing
+from vlm.processors.media import container, movie, sharing
 from vlm.processors.media.blob import Blob
 from vlm.processors.media.pictures import open_pictures
 from vlm.processors.media.policy import MediaPolicy
@@ -111,6 +111,30 @@ def test_a_short_clip_passes_long_videos_which_stop_midway(monkeypatch):
             work.abandoned = True
     assert all(isinstance(each.exception(), Abandoned) for each in long)
     assert len(kept) < 100 and sharing._cores._free == 1
+
+
+@pytest.mark.parametrize(("progress", "decoders"), [(None, 8), (lambda _: None, 4)])
+def test_a_clip_whose_start_is_awaited_decodes_that_first(monkeypatch, progress, decoders):
+    monkeypatch.setattr(sharing, "_cores", sharing._Cores(32))
+    for name in ("_CORES", "_DECODERS"):
+        monkeypatch.setattr(movie, name, 32)
+    content = drawn.movie(np.arange(80) / 25, **{"x264-params": "keyint=10:scenecut=0"})
+    video, pick, starts = open_video(Blob(content), POLICY), movie.Movie._pick, {}
+
+    def noted(self, track, key, wanted):
+        starts.setdefault(track.codec, key)
+        return pick(self, track, key, wanted)
+
+    monkeypatch.setattr(movie.Movie, "_pick", noted)
+    chosen = list(range(3, 80, 5))
+    frames = video.decode(chosen, video.size, Image.Resampling.BOX, progress=progress)
+    assert [drawn.number_of(frame) for frame in frames] == chosen
+    assert sorted(starts.values()) == list(range(decoders))
+
+
+def test_a_file_that_is_slow_to_read_does_not_hold_up_others():
+    with container._reading, ThreadPoolExecutor(1) as pool:
+        assert len(pool.submit(open_video, Blob(CLIP), POLICY).result(30).times) == 100
 
 
 def test_memory_is_reserved_before_the_pixels_are_read():

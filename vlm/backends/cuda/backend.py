@@ -103,13 +103,14 @@ class CudaBackend(Backend):
     def preparing(self, vocab_size: int, shapes: Iterable[AttentionShape]) -> Iterator[None]:
         """Whatever fails on these threads fails again at its first real use, which reports it."""
 
-        def draw() -> None:
+        def compile_sampler() -> None:
             with torch.cuda.device(self.device):  # each thread has its own current device
                 counts = torch.zeros(1, vocab_size, dtype=torch.int32, device=self.device)
-                self.sample(counts.to(self.dtype), [Draw()], counts, None)
+                table = self.upload(np.array([Draw()], np.float64))
+                sample(counts.to(self.dtype), table, counts, None, launch=False)
 
         with ThreadPoolExecutor() as threads:
-            threads.submit(draw)
+            threads.submit(compile_sampler)
             if any(map(self._suits_flashinfer, shapes)):
                 threads.submit(import_module, "flashinfer")
             yield

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from threading import Lock
 from typing import Any, TypeVar
 
 import av
@@ -21,6 +22,9 @@ Track = TypeVar("Track", bound=Stream)
 _LENIENT_TAGS: dict[str, Any] = (
     {"metadata_errors": "replace"} if int(av.__version__.partition(".")[0]) < 19 else {}
 )
+_BATCH_PACKETS, _BATCH_BYTES = 64, 1 << 20
+_PATIENCE = 0.01  # seconds
+_reading = Lock()
 _WANTED = {
     "file": "a picture, document, video or recording in a known format",
     "video": "a video in a known format (such as MP4, MOV, WebM, MKV, AVI or GIF)",
@@ -69,11 +73,32 @@ def has_video(blob: Blob, policy: MediaPolicy) -> bool:
 
 def packets(container: InputContainer, stream: Stream) -> Iterator["av.Packet[Any]"]:
     """Yields packets as far as they can be read, so an interrupted recording still plays."""
-    with suppress(av.FFmpegError):
-        for packet in container.demux(stream):
+    unread = container.demux(stream)
+    while batch := _read_some(unread):
+        for packet in batch:
             checkpoint()
             if packet.size:
                 yield packet
+
+
+def _read_some(unread: Iterator["av.Packet[Any]"]) -> list["av.Packet[Any]"]:
+    """Threads take turns at this, unless one is kept waiting by a slow file.
+
+    PyAV lets go of the interpreter's lock three times for each packet. Threads that read at once
+    would hand it back and forth, at several times the cost of the reading.
+    """
+    batch, size = [], 0
+    has_turn = _reading.acquire(timeout=_PATIENCE)
+    try:
+        with suppress(av.FFmpegError):
+            for packet in unread:
+                batch.append(packet)
+                if len(batch) == _BATCH_PACKETS or (size := size + packet.size) > _BATCH_BYTES:
+                    break
+    finally:
+        if has_turn:
+            _reading.release()
+    return batch
 
 
 def origin(container: InputContainer) -> float:

@@ -36,7 +36,7 @@ _DECODERS = min(_CORES, 16)
 _DECODER_BYTES = 128_000_000 * _DECODERS  # for one video's decoders; large frames get fewer
 _PIXEL_RATE = 1e9  # about what one core decodes in a second
 _KEPT_COST = 8  # converting and resizing a frame, in decoded frames
-_LEAST_SHARE = 0.25  # seconds of work for each decoder, while no core is idle
+_LEAST_SHARE = 0.125  # seconds of work for each decoder, while no core is idle
 # Threads enough for every video, so that only `core` decides whose turn it is.
 _pool = ThreadPoolExecutor(1024, "vlm-video")
 _finishers = ThreadPoolExecutor(_DECODERS, "vlm-frame")

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 import triton
+from triton.runtime import driver
 
 from vlm import host
 
@@ -18,8 +19,7 @@ _LAUNCH = triton.KernelInterface.__getitem__
 def rehearsal() -> Iterator[None]:
     """In the block, Triton's kernels are not launched. By its end they are compiled and loaded.
 
-    So its passes leave the caches as they were, and their results are noise. A kernel that cannot
-    be built is left for its first real launch to report.
+    So its passes leave the caches as they were, and their results are noise.
     """
     wanted: dict[tuple[object, ...], Any] = {}
 
@@ -32,16 +32,20 @@ def rehearsal() -> Iterator[None]:
 
         return note
 
-    with ThreadPoolExecutor(min(host.cores(), _THREADS), "vlm-compile", _same_device()) as threads:
+    with ThreadPoolExecutor(min(host.cores(), _THREADS), "vlm-compile") as threads:
         with triton.AsyncCompileMode(threads, ignore_errors=True):
             triton.KernelInterface.__getitem__ = compile_for
             try:
                 yield
             finally:
                 triton.KernelInterface.__getitem__ = _LAUNCH
-        for each in {id(x): x for x in wanted.values()}.values():
-            if isinstance(each, triton.FutureKernel):
-                threads.submit(_load, each)
+        fresh = {x.result() for x in wanted.values() if isinstance(x, triton.FutureKernel)}
+        for kernel in fresh:
+            # Triton 3.6 builds a launcher with the C compiler. This only fills its cache on disk:
+            # launchers share a module's name, so two threads that load them can get each other's.
+            threads.submit(driver.active.launcher_cls, kernel.src, kernel.metadata)
+    for kernel in fresh:
+        kernel[1, 1, 1]  # binding a grid loads it, which a capture should not have to do
 
 
 def is_rehearsal() -> bool:
@@ -54,16 +58,3 @@ def _traits(argument: object) -> object:
     if isinstance(argument, torch.Tensor):
         return argument.dtype, argument.data_ptr() % 16
     return argument if isinstance(argument, int | str | tuple) else type(argument)
-
-
-def _load(compiled: Any) -> None:
-    """Binding a grid loads the kernel. Triton 3.6 also runs the C compiler then, for a launcher."""
-    compiled.result()[1, 1, 1]
-
-
-def _same_device() -> Callable[[], None] | None:
-    """A thread's initializer, since each has its own current device."""
-    if not torch.cuda.is_initialized():  # as in Triton's interpreter
-        return None
-    device = torch.cuda.current_device()
-    return lambda: torch.cuda.set_device(device)

@@ -5,6 +5,8 @@ For top-p, the race is run again among the tokens that are better than the winne
 lies inside the nucleus. That one has beaten the whole nucleus, so the draw is exact.
 """
 
+from functools import partial
+
 import torch
 import triton
 import triton.language as tl
@@ -143,15 +145,19 @@ def _sample(
 
 
 def sample(
-    logits: Tensor, table: Tensor, counts: Tensor, masks: Tensor | None
+    logits: Tensor, table: Tensor, counts: Tensor, masks: Tensor | None, launch: bool = True
 ) -> tuple[Tensor, Tensor]:
-    """See `Backend.sample`. `table` has a `Draw` in each row, in float64."""
+    """See `Backend.sample`. `table` has a `Draw` in each row, in float64.
+
+    Unless `launch`, it only compiles the kernel, which any thread may do.
+    """
     rows, words = logits.shape
     scores = torch.empty_like(logits, dtype=torch.float32, memory_format=torch.contiguous_format)
     tokens, best = scores.new_empty(rows, dtype=torch.int64), scores.new_empty(rows)
     if masks is None:  # one compiled form serves both cases
         masks = scores.new_empty(1, -(-words // 32) * 4, dtype=torch.uint8)
-    _sample[(rows,)](
+    run = _sample[(rows,)] if launch else partial(_sample.warmup, grid=(rows,))
+    run(
         *(logits, table, counts, masks, scores, tokens, best, logits.stride(0), masks.stride(0)),
         *(len(Draw._fields), words, min(8192, triton.next_power_of_2(words))),
         num_warps=32,

@@ -90,13 +90,13 @@ def test_a_short_clip_passes_long_videos_which_stop_midway(monkeypatch):
     monkeypatch.setattr(sharing, "_cores", sharing._Cores(1))
     monkeypatch.setattr(movie, "_PIXEL_RATE", 100_000)  # so that a hundred frames are many
     video, works, kept = open_video(Blob(CLIP), POLICY), [Work() for _ in range(4)], []
-    decode = movie._Track.decode
+    decode = movie.Track.decode
 
     def slowly(track, packet):
         sleep(0.05)
         return decode(track, packet)
 
-    monkeypatch.setattr(movie._Track, "decode", slowly)
+    monkeypatch.setattr(movie.Track, "decode", slowly)
     with ThreadPoolExecutor(4) as pool:
         long = [
             pool.submit(

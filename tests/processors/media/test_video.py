@@ -19,6 +19,12 @@ STEADY = np.arange(75) / 25
 UNEVEN = np.cumsum([0] + [0.04] * 20 + [3.0] + [0.2] * 10)
 
 
+@pytest.fixture(autouse=True, params=["packets kept", "read again"])
+def size_of_file(request, monkeypatch):
+    if request.param == "read again":
+        monkeypatch.setattr("vlm.processors.media.timeline._KEPT_BYTES", 0)
+
+
 def opened(content, **limits):
     return open_video(Blob(content), MediaPolicy(**limits))
 

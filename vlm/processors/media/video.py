@@ -119,7 +119,8 @@ def open_video(
         if kind not in formats.PICTURES or kind in ("PDF", "TIFF") or is_mjpeg(content, kind):
             movie = Movie(content, policy, background)
             digest = _digest(content.digest(), background)
-            return Video(movie.size, digest, movie.times, movie.end, movie.extract, movie.peak)
+            times, end = movie.timeline.times, movie.timeline.end
+            return Video(movie.size, digest, times, end, movie.extract, movie.peak)
     return from_frames(pictures.open_pictures(content, policy, None, background), fps=1)
 
 

@@ -34,7 +34,7 @@ _DECODERS = min(_CORES, 16)
 _DECODER_BYTES = 128_000_000 * _DECODERS  # for one video's decoders; large frames get fewer
 _PIXEL_RATE = 1e9  # about what one core decodes in a second
 _KEPT_COST = 8  # converting and resizing a frame, in decoded frames
-_LEAST_SHARE = 0.125  # seconds of work for each decoder, while no core is idle
+_LEAST_SHARE = 0.25  # seconds of work for each decoder, while no core is idle
 # Threads enough for every video, so that only `core` decides whose turn it is.
 _pool = ThreadPoolExecutor(1024, "vlm-video")
 _finishers = ThreadPoolExecutor(_DECODERS, "vlm-frame")
@@ -97,16 +97,15 @@ class Movie:
         seconds = (passed + _KEPT_COST * len(frames)) * self._pixels / _PIXEL_RATE
         # Each decoder and thread has to be set up, which pays only if it finds a core.
         cores = max(idle_cores(), math.ceil(seconds / _LEAST_SHARE))
-        decoders = min(len(groups), self._decoders, cores)
-        allotted = _allot(min(cores, _CORES), decoders, early)
-        decoders = len(allotted)
+        decoders = min(math.ceil(len(groups) / (1 + early)), self._decoders, cores)
+        threads = min(min(cores, _CORES) // decoders, 8)
 
         def finish(place: int, frame: av.VideoFrame) -> None:
             image = _to_image(frame, self._background)
             keep(place, image if self._turn is None else image.transpose(self._turn))
 
         def work(share: int) -> None:
-            threads, behind = allotted[share], deque[Future[None]]()
+            behind: deque[Future[None]] = deque()
             with core(seconds), self._open(threads) as track:
                 for key, wanted in groups[share::decoders]:
                     for place, frame in self._pick(track, key, wanted):
@@ -154,13 +153,6 @@ class Movie:
             if not unread:
                 break
         yield from track.decode(None)
-
-
-def _allot(cores: int, decoders: int, early: bool) -> list[int]:
-    """Each decoder's threads. With `early`, the first half gets all the cores that are spare."""
-    favoured = math.ceil(decoders / 2) if early and cores < 3 * decoders else decoders
-    threads = 1 + min(max(cores - decoders, 0) // favoured, 7)
-    return [threads] * favoured + [1] * (decoders - favoured)
 
 
 def _matrix_signs(frame: av.VideoFrame) -> tuple[int, ...]:

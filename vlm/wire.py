@@ -194,6 +194,7 @@ def spawn_on(module: str, theirs: socket.socket) -> subprocess.Popen[bytes]:
     environment = dict(os.environ, HF_HUB_DISABLE_TELEMETRY="1")
     environment[logs.FORMAT_VARIABLE] = logs.current_format()
     environment.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")
+    environment.setdefault("TRITON_DEFAULT_FP_FUSION", "1")  # Triton 3.9 warns that it will change
     if "OMP_WAIT_POLICY" not in environment:
         # torch's threads would spin for milliseconds at each op while a decode has a mate's core.
         environment.setdefault("GOMP_SPINCOUNT", "10000")

@@ -50,7 +50,7 @@ class Graph(TorchDispatchMode):
 class Recorded(Interpreted):
     _graph_pool = None
     _graph_stream = _side_stream = SimpleNamespace(wait_stream=lambda other: None)
-    capture, replayed = CudaBackend.capture, CudaBackend.replayed
+    capture, _captured = CudaBackend.capture, CudaBackend._captured
 
     def __init__(self, device, dtype):
         super().__init__(device, dtype)

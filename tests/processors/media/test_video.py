@@ -6,12 +6,14 @@ import sys
 import av
 import numpy as np
 import pytest
+from av.packet import PacketSideData, packet_sidedata_type_from_literal
 from PIL import Image
 
 from tests.processors.media import drawn
 from tests.processors.media.drawn import distance, movie, number_of, quadrants
 from vlm.errors import InvalidInput
 from vlm.processors.media.blob import Blob
+from vlm.processors.media.movie import Movie
 from vlm.processors.media.policy import MediaPolicy
 from vlm.processors.media.video import open_video
 
@@ -22,7 +24,7 @@ UNEVEN = np.cumsum([0] + [0.04] * 20 + [3.0] + [0.2] * 10)
 @pytest.fixture(autouse=True, params=["packets kept", "read again"])
 def size_of_file(request, monkeypatch):
     if request.param == "read again":
-        monkeypatch.setattr("vlm.processors.media.timeline._KEPT_BYTES", 0)
+        monkeypatch.setattr("vlm.processors.media.timeline._SMALL_FILE", 0)
 
 
 def opened(content, **limits):
@@ -43,6 +45,8 @@ def numbers(video, chosen):
         ("mp4", "libx264", {}),
         ("mp4", "libx264", {"x264-params": "open-gop=1:bframes=3:b-adapt=0:scenecut=0"}),
         ("mp4", "libx264", {"muxing": {"movflags": "frag_keyframe+empty_moov"}}),
+        ("mp4", "libx264", {"x264-params": "intra-refresh=1"}),
+        ("mpegts", "libx264", {"x264-params": "intra-refresh=1"}),
         ("mp4", "libx265", {"x265-params": "log-level=none"}),
         ("mov", "mpeg4", {"bf": "2"}),
         ("matroska", "libx264", {}),
@@ -109,6 +113,34 @@ def test_an_interrupted_recording_plays_as_far_as_it_goes():
     video = opened(content[: len(content) * 2 // 3])
     assert 20 < len(video.times) < 70
     assert numbers(video, [0, len(video.times) - 1]) == [0, len(video.times) - 1]
+
+
+def test_coding_parameters_that_change_midway():
+    def part(first, settings):
+        content = movie(STEADY[:30], draw=lambda i: drawn.numbered(first + i), **settings)
+        return av.open(io.BytesIO(content))
+
+    file, parts = io.BytesIO(), [part(0, {"bf": "0"}), part(30, {"bf": "0", "coder": "0"})]
+    with av.open(file, "w", "flv") as joined:
+        stream = joined.add_stream_from_template(parts[0].streams.video[0])
+        for index, each in enumerate(parts):
+            header = each.streams.video[0].codec_context.extradata
+            for place, packet in enumerate(x for x in each.demux() if x.size):
+                if index and not place:
+                    kind = packet_sidedata_type_from_literal("new_extradata")
+                    (data := PacketSideData(kind, len(header))).update(header)
+                    packet.set_sidedata(data)
+                packet.pts = packet.dts = packet.pts + round(1.2 * index / packet.time_base)
+                packet.stream = stream
+                joined.mux(packet)
+    for chosen in ([5, 25, 45, 55], [55]):
+        assert numbers(opened(file.getvalue()), chosen) == chosen
+
+
+@pytest.mark.parametrize("kind", ["mp4", "mpegts"])
+def test_an_open_gop_is_entered_at_each_keyframe(kind):
+    content = movie(STEADY, kind, **{"x264-params": "open-gop=1:bframes=3:b-adapt=0:scenecut=0"})
+    assert len(Movie(Blob(content), MediaPolicy()).timeline.key_stamps) == 8
 
 
 def test_files_joined_end_to_end():

@@ -101,7 +101,7 @@ class CudaBackend(Backend):
 
     @contextmanager
     def preparing(self, vocab_size: int, shapes: Iterable[AttentionShape]) -> Iterator[None]:
-        """Whatever fails on these threads fails again at its first real use, which reports it."""
+        """Uses threads. What fails on one fails again at its first real use, which reports it."""
 
         def compile_sampler() -> None:
             with torch.cuda.device(self.device):  # each thread has its own current device

@@ -101,7 +101,7 @@ class Replayed:
     def _learn(
         self, form: tuple[torch.Size, ...], inputs: Sequence[Tensor], attends: Sequence[Attend]
     ) -> Sequence[Tensor]:
-        """The first call shows the shapes at which to capture every size. It runs as it is."""
+        """Serve the first call. Its rehearsal shows the shapes at which to capture each size."""
 
         def watch(attend: int, *arguments: object) -> Tensor:
             result = attends[attend](*arguments)

@@ -16,7 +16,7 @@ from vlm.processors.media.errors import decoding
 from vlm.processors.media.policy import MediaPolicy
 from vlm.processors.media.sharing import checkpoint
 
-Track = TypeVar("Track", bound=Stream)
+AnyStream = TypeVar("AnyStream", bound=Stream)
 
 # PyAV 18 fails on tags that are not UTF-8 unless told otherwise. PyAV 19 has no such argument.
 _LENIENT_TAGS: dict[str, Any] = (
@@ -56,7 +56,7 @@ def open_container(blob: Blob, what: str, policy: MediaPolicy) -> Iterator[Input
             yield container
 
 
-def main_stream(streams: Sequence[Track]) -> Track | None:
+def main_stream(streams: Sequence[AnyStream]) -> AnyStream | None:
     """The one that a player would choose. A song's cover art is not a video."""
     tracks = [stream for stream in streams if not stream.disposition & Disposition.attached_pic]
     stream = max(tracks, key=lambda one: bool(one.disposition & Disposition.default), default=None)
@@ -82,7 +82,7 @@ def packets(container: InputContainer, stream: Stream) -> Iterator["av.Packet[An
 
 
 def _read_some(unread: Iterator["av.Packet[Any]"]) -> list["av.Packet[Any]"]:
-    """Threads take turns at this, unless one is kept waiting by a slow file.
+    """Reads the next few packets. Threads take turns, unless a slow file keeps them waiting.
 
     PyAV lets go of the interpreter's lock three times for each packet. Threads that read at once
     would hand it back and forth, at several times the cost of the reading.

@@ -85,7 +85,7 @@ class Movie:
     ) -> None:
         """Decodes from the keyframe before each of `frames`, with several decoders at once.
 
-        With `early`, the first half gets all the cores, since it can be used before the rest.
+        With `early` they take two rounds or more, so that the first frames can be used sooner.
         """
         stamps = self.timeline.stamps[list(frames)].tolist()
         keys = np.searchsorted(self.timeline.key_stamps, stamps, "right") - 1

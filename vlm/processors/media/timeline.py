@@ -2,7 +2,7 @@
 
 import itertools
 from array import array
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 
@@ -14,8 +14,10 @@ from vlm.processors.media import container as containers
 from vlm.processors.media.policy import MediaPolicy
 from vlm.processors.media.track import Packet, Track
 
+Reopen = Callable[[], AbstractContextManager[Track]]
+
 _MOST_FRAMES = 4_000_000  # four hours at 240 frames a second
-_KEPT_BYTES = 8_000_000  # of a file whose packets stay in memory, so that none is read twice
+_SMALL_FILE = 8_000_000  # bytes. Its packets stay in memory, so that none is read twice
 _PACKET_BYTES = 600  # that each takes beyond its content
 
 
@@ -35,7 +37,7 @@ class Timeline:
     key_places: np.ndarray  # and their packets' places in the file
     counted: bool
     jpegs: bool  # each frame stands alone, though there is no index to seek by
-    kept: list[Packet]  # all the packets of a small file, and none of a large one
+    packets: list[Packet]  # all the packets of a small file, and none of a large one
 
     def frames_to(self, key: int, stamp: int) -> int:
         """The number of frames from a keyframe to a stamp."""
@@ -45,9 +47,11 @@ class Timeline:
     def packets_from(self, track: Track, key: int) -> Iterator[Packet]:
         """Packets from a keyframe on. Only a newly opened track can be given a `key` under 1."""
         if key < 1:
-            return iter(self.kept) if self.kept else track.packets()
+            return iter(self.packets) if self.packets else track.packets()
         track.codec.flush_buffers()
-        return iter(self.kept[self.key_places[key] :]) if self.kept else self._seek(track, key)
+        return (
+            iter(self.packets[self.key_places[key] :]) if self.packets else self._seek(track, key)
+        )
 
     def _seek(self, track: Track, key: int) -> Iterator[Packet]:
         stamp = self.key_stamps[key]
@@ -66,17 +70,18 @@ class Timeline:
 
 
 def read_timeline(
-    track: Track, reopen: Callable[[], AbstractContextManager[Track]], policy: MediaPolicy
+    track: Track, reopen: Reopen, policy: MediaPolicy
 ) -> tuple[Timeline, av.VideoFrame]:
     """Reads every packet's times, and decodes the first frame."""
     container, stream = track.container, track.stream
     tick, origin = float(stream.time_base or 0), containers.origin(container)
     period = 1 / float(stream.guessed_rate or 25)
     shown, keys = array("q"), array("q")  # keys holds three numbers for each keyframe
-    kept, size, count = list[Packet](), 0, 0
+    packets, size, count, enterable = list[Packet](), 0, 0, True
     for place, packet in enumerate(track.packets()):
-        if (size := size + packet.size + _PACKET_BYTES) <= _KEPT_BYTES or not kept:
-            kept.append(packet)
+        size += packet.size + _PACKET_BYTES
+        if size <= _SMALL_FILE or place == 0:
+            packets.append(packet)
         count += not packet.is_discard
         if count > _MOST_FRAMES:
             raise InvalidInput(f"the video has more than {_MOST_FRAMES:,} frames")
@@ -84,22 +89,18 @@ def read_timeline(
             continue
         if packet.is_keyframe:
             keys.extend((stamp, stamp if packet.dts is None else packet.dts, place))
+            enterable = enterable and (place == 0 or not track.is_false_start(packet))
         if not packet.is_discard:  # trimmed away, and kept only for later frames to refer to
             shown.append(stamp)
             policy.check_seconds(stamp * tick - origin)
 
     stamps, (key_stamps, entries, places) = np.unique(shown), np.array(keys).reshape(-1, 3).T
-    # A decoder takes in a few frames before it gives any, unless it is drained after the first.
-    leads = bool(kept) and kept[0].is_keyframe and [kept[0].pts] == list(stamps[:1])
-    if (first := _first_frame(track, kept[:1]) if leads else None) is None:
-        with reopen() as track:
-            first = _first_frame(track, track.packets())
-    if first is None:
-        raise InvalidInput("the video is damaged or cut short: no frame can be decoded")
+    first_shown = [x for x in packets[:1] if x.is_keyframe and x.pts in stamps[:1]]
+    first, has_b_frames = _first_frame(reopen, first_shown)
 
     restarts = bool((np.diff(key_stamps) <= 0).any())  # files joined end to end
     # AVI stores the order of decoding, which B-frames make different from that of showing.
-    reordered = container.format.name in ("avi", "asf") and track.codec.has_b_frames
+    reordered = container.format.name in ("avi", "asf") and has_b_frames
     if counted := len(shown) < count or first.pts is None or restarts or reordered:
         regular = len(stamps) < count or restarts
         times = np.arange(count) * period if regular else (stamps - stamps[0]) * tick
@@ -109,13 +110,23 @@ def read_timeline(
         times = stamps * tick - min(origin, stamps[0] * tick)
     policy.check_seconds(times[-1])
     jpegs = container.format.name in ("mjpeg", "mpjpeg") and not counted
-    if counted or jpegs or first.format.has_palette:  # a seek would pass over the palette's packet
+    # A palette comes with an early packet, which a seek would pass over.
+    if counted or jpegs or first.format.has_palette or not enterable:
         key_stamps = np.empty(0)
     gaps = np.diff(times)  # a packet's own duration is often missing or wrong
     end = float(times[-1] + (np.median(gaps) if len(gaps) else period))
-    kept = kept if size <= _KEPT_BYTES else []
-    return Timeline(times, end, stamps, key_stamps, entries, places, counted, jpegs, kept), first
+    packets = packets if size <= _SMALL_FILE else []
+    return Timeline(times, end, stamps, key_stamps, entries, places, counted, jpegs, packets), first
 
 
-def _first_frame(track: Track, packets: Iterable[Packet]) -> av.VideoFrame | None:
-    return next((x for each in itertools.chain(packets, [None]) for x in track.decode(each)), None)
+def _first_frame(reopen: Reopen, keyframe: list[Packet]) -> tuple[av.VideoFrame, bool]:
+    """Decodes it, from its `keyframe` alone if that is known. Also tells if there are B-frames.
+
+    It takes a track of its own, since packets keep their track's decoder and its buffers alive.
+    """
+    for known in [keyframe, []] if keyframe else [[]]:
+        with reopen() as track:
+            for packet in itertools.chain(known or track.packets(), [None]):
+                if frames := track.decode(packet):
+                    return frames[0], track.codec.has_b_frames
+    raise InvalidInput("the video is damaged or cut short: no frame can be decoded")

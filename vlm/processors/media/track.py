@@ -10,6 +10,7 @@ from av.container import InputContainer
 
 from vlm.errors import InvalidInput
 from vlm.processors.media import container as containers
+from vlm.processors.media import h264
 from vlm.processors.media.blob import Blob
 from vlm.processors.media.policy import MediaPolicy
 
@@ -17,7 +18,6 @@ Packet: TypeAlias = "av.Packet[Any]"
 
 # FFmpeg's own decoders for these leave out the alpha channel.
 _ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}
-_SLICE, _SEI, _DELIMITER = 1, 6, 9  # H.264's NAL unit types
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Track:
     container: InputContainer
     stream: av.VideoStream
     codec: av.VideoCodecContext
-    prefix: int  # bytes of the length before each H.264 unit; 0 if the packets have no such form
+    prefix: int | None  # see `h264`; None for any other codec
 
     def packets(self) -> Iterator[Packet]:
         """Yields the packets from where the container stands."""
@@ -41,18 +41,18 @@ class Track:
             return []
 
     def is_unreferenced(self, packet: Packet) -> bool:
-        """Whether its headers show that no other frame needs it. Only H.264's are read.
+        """Whether it is known, without the decoder, that no other frame needs this one.
 
         FFmpeg skips such frames in any codec, but each still takes a turn of a decoder's threads.
         """
-        content, at, sliced = memoryview(cast(bytes, packet)), 0, False
-        while self.prefix and at + self.prefix < len(content):
-            header = content[at + self.prefix]  # with a nal_ref_idc of 0, just the unit's type
-            if header not in (_SLICE, _SEI, _DELIMITER):
-                return False
-            sliced |= header == _SLICE
-            at += self.prefix + int.from_bytes(content[at : at + self.prefix])
-        return sliced and at == len(content)
+        # Looking for start codes would cost more than that turn.
+        return bool(self.prefix and h264.is_unreferenced(_content(packet), self.prefix))
+
+    def is_false_start(self, keyframe: Packet) -> bool:
+        """Whether decoding from this keyframe or a later one can give wrong frames."""
+        if keyframe.has_sidedata("new_extradata"):  # later keyframes lack these new parameters
+            return True
+        return self.prefix is not None and h264.is_predicted(_content(keyframe), self.prefix)
 
 
 @contextmanager
@@ -69,6 +69,9 @@ def open_track(blob: Blob, policy: MediaPolicy, threads: int = 1) -> Iterator[Tr
             codec = cast(av.VideoCodecContext, av.CodecContext.create(name, "r"))
         codec.options = {"max_pixels": str(policy.max_pixels)}
         codec.thread_type, codec.thread_count = "AUTO", threads
-        header = codec.extradata or b""  # as MP4 and Matroska have it, it starts with version 1
-        prefixed = codec.name == "h264" and len(header) > 4 and header[0] == 1
-        yield Track(container, stream, codec, 1 + header[4] % 4 if prefixed else 0)
+        prefix = h264.prefix_of(codec) if codec.name == "h264" else None
+        yield Track(container, stream, codec, prefix)
+
+
+def _content(packet: Packet) -> memoryview:
+    return memoryview(cast(bytes, packet))

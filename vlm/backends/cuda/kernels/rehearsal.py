@@ -1,4 +1,4 @@
-"""Compiles a pass's kernels side by side. Run as it is, it would wait a second for each in turn."""
+"""Compiles a pass's kernels side by side, where a real run would wait a second for each in turn."""
 
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -17,9 +17,10 @@ _LAUNCH = triton.KernelInterface.__getitem__
 
 @contextmanager
 def rehearsal() -> Iterator[None]:
-    """In the block, Triton's kernels are not launched. By its end they are compiled and loaded.
+    """In the block, `kernel[grid](...)` only has the kernel compiled. At its end all are loaded.
 
-    So its passes leave the caches as they were, and their results are noise.
+    So a pass in it leaves the caches as they were, and its results are noise. Torch's own
+    operations still run, and so does a `Launch` that has run before.
     """
     wanted: dict[tuple[object, ...], Any] = {}
 
@@ -39,7 +40,7 @@ def rehearsal() -> Iterator[None]:
                 yield
             finally:
                 triton.KernelInterface.__getitem__ = _LAUNCH
-        fresh = {x.result() for x in wanted.values() if isinstance(x, triton.FutureKernel)}
+            fresh = {x.result() for x in wanted.values() if isinstance(x, triton.FutureKernel)}
         for kernel in fresh:
             # Triton 3.6 builds a launcher with the C compiler. This only fills its cache on disk:
             # launchers share a module's name, so two threads that load them can get each other's.
@@ -54,7 +55,7 @@ def is_rehearsal() -> bool:
 
 
 def _traits(argument: object) -> object:
-    """All that Triton may choose a kernel's variant by."""
+    """What Triton may choose a kernel's variant by."""
     if isinstance(argument, torch.Tensor):
         return argument.dtype, argument.data_ptr() % 16
-    return argument if isinstance(argument, int | str | tuple) else type(argument)
+    return argument if isinstance(argument, int | float | str | tuple) else type(argument)

@@ -69,7 +69,7 @@ def test_the_warm_up_goes_through_each_adapter(intake):
 
     link = SimpleNamespace(submit=submit)
     asyncio.run(_warm_up(Loaded(EngineConfig(), None, intake, link, None), link))
-    assert sent == [(0, 1), (0, 0), (1, 1), (1, 0), (2, 1), (2, 0)]
+    assert sent == [(0, 0), (0, 1), (1, 0), (1, 1), (2, 0), (2, 1)]
 
 
 def test_an_unknown_name_is_refused_with_the_known_ones(intake, qwen):

@@ -3,7 +3,6 @@
 One that is 84 pixels high crashes the decoder, and one that is 112 high kills the worker.
 """
 
-import os
 import resource
 import signal
 import sys
@@ -11,7 +10,7 @@ import sys
 
 def crash():
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    os.kill(os.getpid(), signal.SIGSEGV)
+    signal.raise_signal(signal.SIGSEGV)  # in this thread, which os.kill could leave running on
 
 
 if "vlm.runtime" in sys.orig_argv:

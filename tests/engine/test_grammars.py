@@ -166,6 +166,29 @@ def test_masks_made_for_a_whole_batch_are_those_made_alone(walker):
         assert not any(each.advance([x]) for each, x in zip(batch, tokens, strict=True))
 
 
+def test_a_crowd_is_spread_over_threads_and_gets_the_same_masks(walker, monkeypatch):
+    monkeypatch.setattr("vlm.host.cores", lambda: 4)
+    compiled, compile_grammar = [], Matchers._compile
+    monkeypatch.setattr(
+        Matchers, "_compile", lambda *given: compiled.append(given) or compile_grammar(*given)
+    )
+    matchers = Matchers(walker.tokenizer, walker.tokenizer.size, frozenset([walker.ids["<eos>"]]))
+    schema = fields(a={"type": "string", "maxLength": 9}, b={"type": "integer"})
+    grammar = write_grammar(("json", schema), ReplyFormat(), False, "format")
+    for _ in range(70):
+        matchers.start(grammar)
+    assert len(compiled) == 1  # replies that come one by one share a lane
+    crowd, chance = [matchers.start(grammar) for _ in range(70)], random.Random(0)
+    assert len(compiled) == 4
+    twins = [walker.matchers.start(grammar) for _ in crowd]
+    for _ in range(20):
+        alone = [each.masks([])[0] for each in twins]
+        assert [row.tobytes() for row in crowd[0].batch_masks([(x, []) for x in crowd])] == alone
+        for mask, *pair in zip(alone, crowd, twins, strict=True):
+            token = int(chance.choice(walker.allowed(mask)))
+            assert not any(each.advance([token]) for each in pair)
+
+
 @pytest.mark.parametrize(
     ("kind", "given", "pattern"),
     [

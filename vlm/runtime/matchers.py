@@ -2,19 +2,27 @@
 
 import copy
 import re
+from collections import defaultdict
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, lru_cache
+from weakref import WeakSet
 
 import numpy as np
 from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from llguidance.numpy import fill_next_token_bitmask_par
 
+from vlm import host
 from vlm.errors import InvalidInput
 from vlm.inputs import ThinkingBudget
 from vlm.processors.prompt.tokenizer import Tokenizer, any_of
 from vlm.runtime.thinking import Thinking
 
 _MOST_DIGITS = 20  # in a row, in a JSON number: more than a double or a 64-bit integer holds
+_MOST_LANES = 4
+_LANE_REPLIES = 16  # that a lane takes before the next does: fewer would not repay a thread
+
+_threads = ThreadPoolExecutor(_MOST_LANES, "vlm-masks")
 
 
 class Matcher:
@@ -31,17 +39,18 @@ class Matcher:
     def batch_masks(self, batch: Sequence[tuple["Matcher", list[int]]]) -> np.ndarray:
         """Stacks each matcher's `masks` for its drafts. The array lasts until the next call."""
         table = self._vocabulary.table(sum(1 + len(drafts) for _, drafts in batch))
-        plain, row = list[tuple[LLMatcher, int]](), 0  # where llguidance's mask stands as it is
+        # The rows where llguidance's mask stands as it is.
+        plain, row = defaultdict[_Lane, list[tuple[LLMatcher, int]]](list), 0
         for matcher, drafts in batch:
             grammar = matcher._grammar
             if grammar and not (drafts or grammar.in_long_number or matcher._forced is not None):
-                plain.append((grammar.matcher, row))
+                plain[grammar.lane].append((grammar.matcher, row))
             else:
                 for place, mask in enumerate(matcher.masks(drafts), row):
                     table[place] = np.frombuffer(mask, np.uint8)
             row += 1 + len(drafts)
-        if plain:
-            fill_next_token_bitmask_par(self._vocabulary.executor, plain, table.view(np.int32))
+        each = _threads.map if len(plain) > 1 else map
+        list(each(lambda lane: lane.fill(plain[lane], table), plain))
         return table
 
     def masks(self, drafts: list[int]) -> list[bytes]:
@@ -78,9 +87,10 @@ class Matcher:
 class _Grammar:
     """llguidance's matcher. JSON lets a number go on for ever, so this also ends long ones."""
 
-    def __init__(self, matcher: LLMatcher, vocabulary: "_Vocabulary", is_json: bool) -> None:
-        self.matcher, self._vocabulary, self._is_json = matcher, vocabulary, is_json
-        self._digits = 0
+    def __init__(self, grammar: str, lane: "_Lane", vocabulary: "_Vocabulary") -> None:
+        self.matcher, self.lane = lane.compiled(grammar).deep_copy(), lane
+        self._vocabulary, self._is_json, self._digits = vocabulary, "%json" in grammar, 0
+        lane.replies.add(self)
 
     def fork(self) -> "_Grammar":
         other = copy.copy(self)
@@ -118,19 +128,37 @@ class _Grammar:
         return not allows('"aA ') and (allows(",]}\n<") or self.matcher.is_accepting())
 
 
+class _Lane:
+    """The replies whose masks one thread computes, with their own compiled grammars.
+
+    All copies of a compiled grammar share its lexer's cache behind a lock, so threads that
+    worked on the same one would only take turns.
+    """
+
+    def __init__(self, compile_grammar: Callable[[str], LLMatcher]) -> None:
+        self.compiled = lru_cache(maxsize=32)(compile_grammar)
+        self.replies = WeakSet[_Grammar]()
+        self._executor = LLExecutor(1)
+
+    def fill(self, rows: list[tuple[LLMatcher, int]], table: np.ndarray) -> None:
+        """Writes each matcher's mask to its row, with the GIL released."""
+        fill_next_token_bitmask_par(self._executor, rows, table.view(np.int32))
+
+
 class Matchers:
     """Makes the matchers for one model's vocabulary, and caches compiled grammars."""
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_ids: frozenset[int]) -> None:
         self._eos_ids = sorted(i for i in eos_ids if 0 <= i < vocab_size)
         self._vocabulary = _Vocabulary(tokenizer, vocab_size, self._eos_ids)
-        self._compiled: Callable[[str], LLMatcher] = lru_cache(maxsize=32)(self._compile)
+        self._lanes = [_Lane(self._compile) for _ in range(min(_MOST_LANES, host.cores()))]
 
     def start(self, grammar: str | None, budget: ThinkingBudget | None = None) -> Matcher:
         """Returns a new reply's matcher. `grammar` is Lark that has passed the front's check."""
         words, form, thinking = self._vocabulary, None, None
         if grammar:
-            form = _Grammar(self._compiled(grammar).deep_copy(), words, "%json" in grammar)
+            lane = min(self._lanes, key=lambda each: len(each.replies) // _LANE_REPLIES)
+            form = _Grammar(grammar, lane, words)
         if budget:
             thinking = Thinking(budget, tuple(words(budget.closer)), inside=not budget.opener)
         return Matcher(form, thinking, words)
@@ -168,8 +196,6 @@ class _Vocabulary:
         self.everything = b"\xff" * 4 * -(-vocab_size // 32)  # a mask, in 32-bit words
         self.numerals = sum(1 << i for i, raw in enumerate(self.tokens) if raw.isdigit())  # a mask
         self._bytes = {raw[0]: i for i, raw in enumerate(self.tokens) if len(raw) == 1}
-        # One thread is the fastest: a grammar's matchers share its lexer's cache, behind a lock.
-        self.executor = LLExecutor(1)
         self._table = np.empty((0, len(self.everything)), np.uint8)
 
     def table(self, rows: int) -> np.ndarray:

@@ -1,12 +1,24 @@
 """What the prefix cache, its groups and the cache of features keep, and what they evict."""
 
+import gc
+
 import pytest
 
 from tests.scheduler.device import Device, make_prompt
 from vlm.inputs import Request, Sampling
 from vlm.scheduler.budgets import Budgets
+from vlm.scheduler.cache.radix import RadixTree
 from vlm.scheduler.drafting import Speculation
 from vlm.scheduler.scheduler import Scheduler
+
+
+def test_cached_pages_give_the_garbage_collector_nothing_to_walk():
+    tree, path = RadixTree(2001), []
+    before = len(gc.get_objects())
+    for page in tree.take(2000):
+        tree.share(path, b"keys", page)
+    assert len(gc.get_objects()) < before + 100
+    assert tree.match([b"keys"] * 2001) == path
 
 
 class TestCaches:

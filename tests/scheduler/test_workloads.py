@@ -34,7 +34,12 @@ def assert_empty(scheduler):
     assert features.available == features.capacity
     for side in pool.side_pools:
         assert side.available == side.capacity
-    assert sorted(pool.take(pool.available)) == list(range(1, scheduler.budgets.pages))
+    taken = []
+    while pool.available:  # no node may outlast its parent
+        taken += pool.take(1)
+        parents = {bytes(8), *(node.id for node in pool._nodes.values())}
+        assert all(link[:8] in parents for link in pool._nodes)
+    assert sorted(taken) == list(range(1, scheduler.budgets.pages)) and not pool._nodes
     for side in pool.side_pools:
         assert not side.attached
         assert sorted(side.take() for _ in range(side.available)) == [*range(1, side.capacity + 1)]

@@ -1,21 +1,27 @@
 """The prefix cache: a radix tree of KV pages, and the pools whose blocks hang on its nodes."""
 
+import itertools
 from collections import Counter, OrderedDict
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+
+from msgspec import Struct
 
 from vlm.step import SCRATCH_PAGE
 
+_ROOT = bytes(8)  # the id that first pages link to
 
-@dataclass(slots=True, eq=False)
-class Node:
-    """One full page. The path from the root spells the keys of every token up to its end."""
+
+class Node(Struct, eq=False, gc=False):
+    """One full page. The path from the root spells the keys of every token up to its end.
+
+    It refers to no other node, so the garbage collector can skip it. Walking a full cache would
+    stall every stream for 100 ms or more.
+    """
 
     page: int
-    parent: "Node | None"
-    edge: bytes  # the keys of this page's tokens
+    id: bytes  # never reused, unlike a page
+    link: bytes  # its parent's id, and then its edge: the keys of this page's tokens
     pins: int = 0  # running sequences whose path goes through it
-    children: dict[bytes, "Node"] = field(default_factory=dict)
 
 
 class RadixTree:
@@ -29,7 +35,8 @@ class RadixTree:
         self.capacity = pages - 1
         self.side_pools: list[SidePool] = []
         self._free = [page for page in reversed(range(pages)) if page != SCRATCH_PAGE]
-        self._root = Node(SCRATCH_PAGE, None, b"")
+        self._nodes: dict[bytes, Node] = {}  # by link
+        self._ids = (number.to_bytes(len(_ROOT)) for number in itertools.count(1))
         self._idle: OrderedDict[Node, None] = OrderedDict()
 
     @property
@@ -41,8 +48,7 @@ class RadixTree:
         """Allocate private pages, evicting the least recently used. Check `available` first."""
         while len(self._free) < count:
             leaf, _ = self._idle.popitem(last=False)
-            assert leaf.parent is not None and not leaf.children
-            del leaf.parent.children[leaf.edge]
+            del self._nodes[leaf.link]
             self._free.append(leaf.page)
             for pool in self.side_pools:
                 pool.detach(leaf)
@@ -50,12 +56,13 @@ class RadixTree:
 
     def match(self, edges: Iterable[bytes]) -> list[Node]:
         """Find the longest path that the tree holds. It is not pinned yet."""
-        path, node = [], self._root
+        path, parent = [], _ROOT
         for edge in edges:
-            child = node.children.get(edge)
-            if child is None:
+            node = self._nodes.get(parent + edge)
+            if node is None:
                 break
-            path.append(node := child)
+            path.append(node)
+            parent = node.id
         return path
 
     def pin(self, path: list[Node]) -> None:
@@ -70,10 +77,10 @@ class RadixTree:
         Returns the page to use from now on: another sequence may have got there first. A step
         in flight may still read the spare, which is safe because steps run in order.
         """
-        parent = path[-1] if path else self._root
-        node = parent.children.get(edge)
+        link = (path[-1].id if path else _ROOT) + edge
+        node = self._nodes.get(link)
         if node is None:
-            node = parent.children[edge] = Node(page, parent, edge)
+            node = self._nodes[link] = Node(page, next(self._ids), link)
         else:
             self._free.append(page)
         self.pin([node])

@@ -4,12 +4,15 @@ import json
 import random
 import re
 from decimal import Decimal
+from functools import partial
+from threading import current_thread
 from typing import Annotated, Literal
 
 import jsonschema
 import numpy as np
 import pydantic
 import pytest
+from llguidance import LLParserLimits
 
 from tests.support.checkpoints import write_json, write_tokenizer
 from vlm import InvalidInput
@@ -21,7 +24,7 @@ from vlm.inputs import ThinkingBudget
 from vlm.processors.prompt.tokenizer import JsonTokenizer
 from vlm.processors.syntax import gemma, glm, llama, mistral, qwen
 from vlm.processors.syntax.types import GENERIC_CALLS, ReplySyntax
-from vlm.runtime.matchers import Matchers
+from vlm.runtime.matchers import Matchers, _Lane
 
 SEEDS = 4
 THINK = "<think>", "</think>"
@@ -180,6 +183,10 @@ def test_a_crowd_is_spread_over_threads_and_gets_the_same_masks(walker, monkeypa
     assert len(compiled) == 1  # replies that come one by one share a lane
     crowd, chance = [matchers.start(grammar) for _ in range(70)], random.Random(0)
     assert len(compiled) == 4
+    filled, fill = {}, _Lane.fill
+    monkeypatch.setattr(
+        _Lane, "fill", lambda *given: filled.update({given[0]: current_thread()}) or fill(*given)
+    )
     twins = [walker.matchers.start(grammar) for _ in crowd]
     for _ in range(20):
         alone = [each.masks([])[0] for each in twins]
@@ -187,6 +194,17 @@ def test_a_crowd_is_spread_over_threads_and_gets_the_same_masks(walker, monkeypa
         for mask, *pair in zip(alone, crowd, twins, strict=True):
             token = int(chance.choice(walker.allowed(mask)))
             assert not any(each.advance([token]) for each in pair)
+    assert len(filled) == 4 and current_thread() not in filled.values()
+
+
+def test_a_reply_that_exhausts_a_lexer_does_not_spoil_its_grammar(walker, monkeypatch):
+    limits = partial(LLParserLimits, max_lexer_states=2000)
+    monkeypatch.setattr("vlm.runtime.matchers.LLParserLimits", limits)
+    grammar, chance = "start: /[ab]*a[ab]{24}/", random.Random(0)
+    first = walker.matchers.start(grammar)
+    tokens = (walker.tokenizer.encode(chance.choice("ab")) for _ in range(5000))
+    assert "too many states" in next(filter(None, map(first.advance, tokens)))
+    assert walker.matchers.start(grammar).advance(walker.tokenizer.encode("ab")) is None
 
 
 @pytest.mark.parametrize(

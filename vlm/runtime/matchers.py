@@ -20,7 +20,7 @@ from vlm.runtime.thinking import Thinking
 
 _MOST_DIGITS = 20  # in a row, in a JSON number: more than a double or a 64-bit integer holds
 _MOST_LANES = 4
-_LANE_REPLIES = 16  # that a lane takes before the next does: fewer would not repay a thread
+_LANE_REPLIES = 16  # replies go to lanes so many at a time: fewer are not worth a thread
 
 _threads = ThreadPoolExecutor(_MOST_LANES, "vlm-masks")
 
@@ -117,7 +117,10 @@ class _Grammar:
         for token in tokens:
             if not self.matcher.is_stopped():  # else it allowed only an end, and takes none
                 self.matcher.consume_token(token)
-        return _problem(self.matcher) if self.matcher.is_error() else None
+        if not self.matcher.is_error():
+            return None
+        self.lane.compiled.cache_clear()  # a lexer that ran out of states fails all later copies
+        return _problem(self.matcher)
 
     def _number_may_end(self) -> bool:
         """Not so in a string, even one whose pattern or length allows no quote yet."""

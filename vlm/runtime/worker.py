@@ -141,7 +141,7 @@ def _work(
         arrivals = Arrivals(scheduler, checkpoint, vocab_size, inbox, channel.send)
         rounds = Rounds(mesh.leaders, channel.send, lambda: arrivals.woken_for)
         loop = Loop(scheduler, runner, arrivals.report, peer, rounds if layout.lockstep else None)
-        gc.freeze()  # and so would one over the prefix cache's tables, once they are full
+        gc.freeze()  # the prefix cache's empty tables: collecting over full ones stalls a step
         while True:
             if (idle := not loop.turn()) and inbox.empty():
                 backend.rest()

@@ -15,7 +15,7 @@ class Node(Struct, eq=False, gc=False):
     """One full page. The path from the root spells the keys of every token up to its end.
 
     It refers to no other node, so the garbage collector can skip it. Walking a full cache would
-    stall every stream for 100 ms or more.
+    stall every stream for 70 ms or more.
     """
 
     page: int

@@ -21,6 +21,7 @@ from vlm_api.server.callers import Callers
 from vlm_api.server.errors import error_response
 from vlm_api.server.exchange import GONE, Exchange
 from vlm_api.server.queue import Queue, Ticket
+from vlm_api.server.uploads import Uploads
 
 log = logging.getLogger("vlm")
 
@@ -41,6 +42,7 @@ class Gate:
     queue: Queue
     policy: MediaPolicy
     callers: Callers
+    _uploads: Uploads = field(default_factory=Uploads)
     _turnstile: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(4))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -84,8 +86,12 @@ class Gate:
         self, exchange: Exchange, headers: dict[bytes, bytes], receive: Receive
     ) -> bool:
         """Takes a place in the queue and reads the body. Returns False if the client left."""
-        self._check_size(int(headers.get(b"content-length", 0)))
-        ticket = exchange.ticket = Ticket(self.queue)
+        self._check_size(announced := int(headers.get(b"content-length", 0)))
+        exchange.ticket = Ticket(self.queue)
+        async with self._uploads.in_turn(announced):
+            return await self._read_pieces(exchange, receive)
+
+    async def _read_pieces(self, exchange: Exchange, receive: Receive) -> bool:
         size, more = 0, True
         while more:
             try:
@@ -97,7 +103,7 @@ class Gate:
                 return False
             piece, more = message.get("body", b""), message.get("more_body", False)
             self._check_size(size := size + len(piece))
-            ticket.hold(len(piece))
+            exchange.hold(len(piece))
             exchange.pieces.append(piece)
         return True
 

@@ -1,22 +1,24 @@
 """Staggers large uploads that arrive together, so that they end one after another.
 
 Read side by side, a burst of photos would all end at once, and the GPU would be idle until then.
+Only a burst's start is staggered: in steady traffic the GPU has work, and slow clients would queue.
 """
 
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 
-_LARGE = 1 << 20  # bytes
-_HEAD_START = 0.02  # seconds. About a photo's prefill, so a burst of slow clients loses nothing
-_LONGEST_WAIT = 1.0  # seconds
+_LARGE = 1 << 20  # bytes, by Content-Length
+_HEAD_START = 0.02  # seconds: about what the GPU takes for a photo
+_BURST = 1.0  # seconds
 
 
 class Uploads:
     """The line of large bodies. Only the event loop touches it."""
 
     def __init__(self) -> None:
-        self._last: asyncio.Event | None = None  # set when the next one may begin
+        self._open, self._burst_ends = 0, 0.0
+        self._last = asyncio.Event()  # set when the next one may begin
 
     @asynccontextmanager
     async def in_turn(self, size: int) -> AsyncIterator[None]:
@@ -24,14 +26,17 @@ class Uploads:
         if size <= _LARGE:
             yield
             return
-        earlier, own = self._last, asyncio.Event()
-        self._last = own
+        loop, earlier, own = asyncio.get_running_loop(), self._last, asyncio.Event()
+        self._last, self._open = own, self._open + 1
         try:
-            if earlier:
+            if self._open == 1:
+                self._burst_ends = loop.time() + _BURST
+            else:
                 with suppress(TimeoutError):
-                    async with asyncio.timeout(_LONGEST_WAIT):
+                    async with asyncio.timeout_at(self._burst_ends):
                         await earlier.wait()
-            asyncio.get_running_loop().call_later(_HEAD_START, own.set)
+            loop.call_later(_HEAD_START, own.set)
             yield
         finally:
+            self._open -= 1
             own.set()

@@ -17,7 +17,7 @@ LARGE, FOR_EVER = 5_000_000, 3600
 @pytest.fixture(autouse=True)
 def no_time_limits(monkeypatch):
     monkeypatch.setattr(uploads, "_HEAD_START", FOR_EVER)
-    monkeypatch.setattr(uploads, "_LONGEST_WAIT", FOR_EVER)
+    monkeypatch.setattr(uploads, "_BURST", FOR_EVER)
 
 
 class Senders:
@@ -72,8 +72,8 @@ def test_a_body_that_breaks_off_or_is_refused_passes_its_turn_on():
     assert clients.queue.requests == clients.queue.bytes == 0
 
 
-@pytest.mark.parametrize("limit", ["_HEAD_START", "_LONGEST_WAIT"])
-def test_a_stalled_upload_holds_up_no_other(monkeypatch, limit):
+@pytest.mark.parametrize("limit", ["_HEAD_START", "_BURST"])
+def test_the_wait_for_a_stalled_upload_ends(monkeypatch, limit):
     monkeypatch.setattr(uploads, limit, 0.001)
     clients = Senders()
 
@@ -86,3 +86,44 @@ def test_a_stalled_upload_holds_up_no_other(monkeypatch, limit):
 
     asyncio.run(run())
     assert clients.answered == {"b": 200}
+
+
+async def turns(count=50):
+    for _ in range(count):
+        await asyncio.sleep(0)
+
+
+def test_a_head_start_begins_with_the_turn_and_a_cancelled_upload_leaves_the_line(monkeypatch):
+    clients = Senders()
+
+    async def run():
+        first = asyncio.create_task(clients.send("a", then="stall"))
+        await turns()
+        monkeypatch.setattr(uploads, "_HEAD_START", 0)
+        waiting, last = (asyncio.create_task(clients.send(name)) for name in "bc")
+        await turns()
+        assert clients.read == "a"
+        waiting.cancel()
+        await last
+        first.cancel()
+
+    asyncio.run(run())
+    assert clients.answered == {"c": 200} and not clients.queue.requests
+
+
+def test_steady_traffic_does_not_wait_but_the_next_burst_does(monkeypatch):
+    clients = Senders()
+
+    async def run():
+        monkeypatch.setattr(uploads, "_BURST", 0)
+        stalled = asyncio.create_task(clients.send("a", then="stall"))
+        await turns()
+        monkeypatch.setattr(uploads, "_BURST", FOR_EVER)  # too late for the one that has begun
+        await clients.send("b")
+        assert not stalled.done()
+        stalled.cancel()
+        await turns()
+        await asyncio.gather(*map(clients.send, "cd"))
+
+    asyncio.run(run())
+    assert clients.read == "abbbcccddd"
